@@ -1,0 +1,59 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Guide(Protocol):
+    """One answer's position in its grammar.
+
+    The engine repeats `forced`, `allowed`, `accept` until `done` is true or the budget is spent.
+    """
+
+    @property
+    def done(self) -> bool:
+        """Whether the answer has ended, well or badly."""
+
+    def forced(self) -> Sequence[int]:
+        """Consume and return the tokens that come next whatever the model thinks."""
+
+    def allowed(self) -> NDArray[np.uint32]:
+        """The tokens that may come next: bit `t % 32` of word `t // 32` stands for token `t`.
+
+        There is one bit for each logit, rounded up to whole words. The engine only reads the array.
+        No bit is set only when the guide has failed, and `done` is then true.
+        """
+
+    def accept(self, token: int) -> None:
+        """Consume one of the allowed tokens."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose among the allowed tokens. A temperature of 0 is greedy."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    seed: int = 0
+    sample: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    prompt: Sequence[int]
+    guide: Guide
+    max_tokens: int
+    sampling: Sampling = Sampling()
+
+
+@dataclass(frozen=True)
+class Completion:
+    request: Request
+    tokens: Sequence[int]
+    num_forced: int
+    error: str | None = None

@@ -1,0 +1,19 @@
+"""The failures that a user is told about in words, each with its exit code."""
+
+
+class BatchgenError(Exception):
+    """The run failed. Finished answers are kept, and another try may succeed."""
+
+    exit_code = 1
+
+
+class JobError(BatchgenError):
+    """The job or its input is wrong, and a retry will not help."""
+
+    exit_code = 2
+
+
+class Unfinished(BatchgenError):
+    """Run it again: time ran out, or another process holds the output or the database."""
+
+    exit_code = 75
