@@ -1,0 +1,1 @@
+"""A continuous-batching, paged-KV engine. It knows no table or file, and this import loads no torch."""

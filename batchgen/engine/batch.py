@@ -1,0 +1,50 @@
+"""One step's tokens, in the form that a model and its kernels take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchgen.engine.scheduler import Step
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Chunks of many sequences laid end to end, with no padding. Every tensor is int32."""
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    owners: Tensor  # [T], each token's row of `page_tables`
+    page_tables: Tensor  # [sequences, most pages]; entries past a sequence's end are never read
+    copies: Tensor  # [C, 3]: source page, target page, tokens. Made in order, after this step's writes
+    choosers: Tensor  # [N], the tokens whose logits are needed, ascending
+
+    @classmethod
+    def of(cls, step: Step) -> "Batch":
+        tokens: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
+        choosers = []
+        tables = np.zeros((len(step.chunks), max(len(c.sequence.table) for c in step.chunks)), np.int32)
+        for owner, chunk in enumerate(step.chunks):
+            tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
+            positions += range(chunk.start, chunk.stop)
+            owners += [owner] * (chunk.stop - chunk.start)
+            tables[owner, : len(chunk.sequence.table)] = [page.number for page in chunk.sequence.table]
+            if chunk.chooses:
+                choosers.append(len(tokens) - 1)
+        copies = [n for copy in step.copies for n in (copy.source.number, copy.target.number, copy.count)]
+        return cls(
+            _ints(tokens),
+            _ints(positions),
+            _ints(owners),
+            torch.from_numpy(tables),
+            _ints(copies).view(-1, 3),
+            _ints(choosers),
+        )
+
+
+def _ints(values: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))

@@ -1,0 +1,128 @@
+"""The engine: token ids and a guide in, token ids out."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from batchgen.engine.batch import Batch
+from batchgen.engine.pages import PAGE_SIZE, PagePool
+from batchgen.engine.request import Completion, Request
+from batchgen.engine.sampler import choose_tokens
+from batchgen.engine.scheduler import Limits, Scheduler, Step
+from batchgen.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Model(Protocol):
+    def new_cache(self, num_pages: int) -> Any: ...
+
+    def forward(self, batch: Batch, cache: Any) -> Tensor:
+        """Stores the batch's keys and values in `cache`, and returns the choosers' states, [N, H]."""
+
+    def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        """Float32 logits on the CPU, for the listed tokens or for all."""
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    computed_tokens: int = 0
+
+
+class Engine:
+    def __init__(self, model: Model, pool: PagePool, limits: Limits) -> None:
+        self.model = model
+        self.scheduler = Scheduler(pool, limits)
+        self.totals = Totals()
+        self._cache = model.new_cache(pool.num_pages)
+        self._ready: list[Completion] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._ready or self.scheduler.waiting or self.scheduler.running)
+
+    @property
+    def hungry(self) -> bool:
+        """Whether the next step could use more requests than are waiting."""
+        scheduler = self.scheduler
+        return len(scheduler.waiting) + len(scheduler.running) + len(self._ready) < scheduler.limits.max_sequences
+
+    def submit(self, request: Request) -> None:
+        if not request.prompt:
+            raise ValueError("a prompt needs at least one token")
+        sequence = Sequence(request)
+        if sequence.finished:
+            self._ready.append(sequence.completion())
+        elif error := self._too_long(sequence):
+            self._ready.append(sequence.completion(error))
+        else:
+            self.scheduler.waiting.append(sequence)
+
+    def step(self) -> list[Completion]:
+        """Run the model once, and return the requests that have finished since the last call."""
+        step = self.scheduler.schedule()
+        if step.chunks:
+            self._run(step)
+        finished, self._ready = self._ready, []
+        return finished
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        """Answer all the requests, in the order that they finish."""
+        remaining = iter(requests)
+        while True:
+            while self.hungry and (request := next(remaining, None)):
+                self.submit(request)
+            if not self.busy:
+                return
+            yield from self.step()
+
+    def _run(self, step: Step) -> None:
+        choosers = [chunk.sequence for chunk in step.chunks if chunk.chooses]
+        try:
+            with torch.inference_mode():
+                hidden = self.model.forward(Batch.of(step), self._cache)
+                tokens = choose_tokens(self.model.head, hidden, choosers)
+        except BaseException as error:
+            self.scheduler.abandon(step)
+            if not _out_of_memory(error):
+                raise
+            self._shrink(step)
+            return
+        self.scheduler.complete(step)
+        self.totals.steps += 1
+        self.totals.computed_tokens += step.num_tokens
+
+        errors = {}
+        for sequence, token in zip(choosers, tokens, strict=True):
+            sequence.choose(token)
+            if not sequence.finished and (problem := self._too_long(sequence)):
+                sequence.finished, errors[sequence] = True, problem
+        self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
+
+    def _shrink(self, failed: Step) -> None:
+        """Halve the batch. A sequence that runs out of memory one token at a time fails alone."""
+        scheduler = self.scheduler
+        if failed.num_tokens == 1:
+            self._ready.append(scheduler.waiting.popleft().completion("the model ran out of memory"))
+            return
+        size = failed.num_tokens // 2
+        sequences = min(scheduler.limits.max_sequences, size)
+        scheduler.limits = replace(scheduler.limits, max_batch_tokens=size, max_sequences=sequences)
+        log.warning("A step ran out of memory. Going on with at most %d tokens a step.", size)
+
+    def _too_long(self, sequence: Sequence) -> str | None:
+        capacity = self.scheduler.pool.num_pages * PAGE_SIZE
+        if len(sequence.tokens) <= capacity:
+            return None
+        return f"it needs {len(sequence.tokens):,} tokens, and the whole KV cache holds {capacity:,}"
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)  # torch's CPU allocator

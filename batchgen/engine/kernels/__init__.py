@@ -1,0 +1,1 @@
+"""The operations that a model is made of, behind one interface (`interface.Kernels`)."""

@@ -1,0 +1,191 @@
+// Causal attention straight from the pages, with an online softmax over chunks of 64 positions.
+//
+// A task takes a block of neighbouring queries through the context together. Wherever they have the same
+// pages, as rows under one prefix do, they fill register tiles together and read those pages once.
+// Chunks are aligned to positions, so a query's arithmetic is the same in any company.
+#pragma once
+
+#include <cmath>
+
+#include "cache.h"
+#include "tile.h"
+
+constexpr int64_t kChunkPages = 4, kChunk = kChunkPages * kPage;
+constexpr int64_t kBlockRows = 96;  // a row is one query head of one token
+
+template <class T>
+class QueryBlock {
+  static constexpr int P = kPerWord<T>;
+
+ public:
+  QueryBlock(const Attention& op, int64_t head, int64_t first, int64_t count)
+      : op_(op), cache_(op, head), head_(head), first_(first), count_(count), group_(op.heads / op.kv_heads),
+        dim_(op.padded_dim) {
+    static thread_local Scratch queries, sums, masses, peaks, lengths;
+    const int64_t rows = count * group_;
+    queries_ = queries.take<T>(rows * dim_);
+    sums_ = sums.take<float>(rows * dim_);
+    masses_ = masses.take<Floats>(rows);
+    peaks_ = peaks.take<float>(rows);
+    lengths_ = lengths.take<int32_t>(rows);
+    std::fill_n(sums_, rows * dim_, 0.0f);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t token = token_of(row / group_);
+      rotate(op, token, head * group_ + row % group_, queries_ + row * dim_);
+      masses_[row] = Floats{};
+      peaks_[row] = -INFINITY;
+      lengths_[row] = op.positions[token] + 1;
+    }
+  }
+
+  void run() {
+    const int64_t longest = *std::max_element(lengths_, lengths_ + count_ * group_);
+    for (int64_t start = 0; start < longest; start += kChunk) {
+      for (int64_t begin = 0, end; begin < count_; begin = end) {
+        end = begin + 1;
+        if (length_of(begin) <= start) continue;
+        while (end < count_ && same_chunk(end - 1, end, start)) ++end;
+        attend(begin * group_, end * group_, op_.page_table(token_of(begin)) + start / kPage, start);
+      }
+    }
+    write_output();
+  }
+
+ private:
+  int64_t token_of(int64_t query) const { return op_.queries[first_ + query]; }
+  int64_t length_of(int64_t query) const { return lengths_[query * group_]; }
+
+  bool same_chunk(int64_t a, int64_t b, int64_t start) const {
+    const int32_t* left = op_.page_table(token_of(a)) + start / kPage;
+    const int32_t* right = op_.page_table(token_of(b)) + start / kPage;
+    if (left == right) return true;
+    return std::min(length_of(a), length_of(b)) >= start + kChunk && std::equal(left, left + kChunkPages, right);
+  }
+
+  // All scores come before all values, so that only the chunk's keys or its values need to fit in L1.
+  void attend(int64_t begin, int64_t end, const int32_t* pages, int64_t start) {
+    static thread_local Scratch scratch;
+    T* weights = scratch.take<T>((end - begin) * kChunk);
+    const auto each_tile = [&](auto body) {
+      for (int64_t row = begin; row < end; row += kTileRows) {
+        const int64_t rows = std::min<int64_t>(kTileRows, end - row);
+        const int64_t span = std::min(kChunk, *std::max_element(lengths_ + row, lengths_ + row + rows) - start);
+        with_constant<kTileRows>(rows, [&](auto constant) { body(constant, row, span); });
+      }
+    };
+    each_tile([&](auto rows, int64_t row, int64_t span) {
+      alignas(64) float scores[kTileRows * kChunk];
+      score<rows>(row, pages, span, scores);
+      for (int r = 0; r < rows; ++r)
+        weigh(row + r, scores + r * kChunk, lengths_[row + r] - start, weights + (row + r - begin) * kChunk);
+    });
+    each_tile([&](auto rows, int64_t row, int64_t span) {
+      add_values<rows>(row, pages, span, weights + (row - begin) * kChunk);
+    });
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void score(int64_t row, const int32_t* pages, int64_t span, float* scores) const {
+    for (int64_t column = 0; column < span; column += kTileColumns) {
+      with_constant<kTileVectors>(ceil_div(span - column, kLanes), [&](auto vectors) {
+        const T* keys[vectors];
+        for (int v = 0; v < vectors; ++v)
+          keys[v] = cache_.key(pages[(column + v * kLanes) / kPage], (column + v * kLanes) % kPage, 0);
+        Tile<T, Rows, vectors> tile;
+        tile.clear();
+        tile.accumulate(queries_ + row * dim_, dim_ / P, [&](int v) { return keys[v]; }, kPage, dim_ / P);
+        tile.store_to(scores + column, kChunk);
+      });
+    }
+  }
+
+  // Turns one row's scores into softmax weights, relative to the row's highest score so far.
+  INLINE void weigh(int64_t row, float* scores, int64_t visible, T* weights) {
+    constexpr int Vectors = kChunk / kLanes;
+    const auto hide = [&](int v, Floats values, float filler) {
+      if (visible >= kChunk) return values;
+      return lane_numbers() < int32_t(visible - v * kLanes) ? values : splat(filler);
+    };
+    const float scale = op_.scale * kLog2E;
+    Floats scaled[Vectors], highest = splat(-INFINITY);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      scaled[v] = hide(v, load(scores + v * kLanes) * scale, -INFINITY);
+      highest = maximum(highest, scaled[v]);
+    }
+    if (const float peak = largest(highest); peak > peaks_[row]) {
+      const Floats shrink = power_of_two(splat(peaks_[row] - peak));
+      float* sums = sums_ + row * dim_;
+      for (int64_t d = 0; d < dim_; d += kLanes) store(sums + d, load(sums + d) * shrink);
+      masses_[row] *= shrink;
+      peaks_[row] = peak;
+    }
+    Floats mass = masses_[row];
+    const float peak = peaks_[row];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const Floats weight = hide(v, power_of_two(scaled[v] - peak), 0.0f);
+      mass += weight;
+      store(weights + v * kLanes, weight);
+    }
+    masses_[row] = mass;
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void add_values(int64_t row, const int32_t* pages, int64_t span, const T* weights) {
+    const int64_t dim = dim_;
+    for (int64_t d = 0; d < dim; d += kTileColumns) {
+      with_constant<kTileVectors>((dim - d) / kLanes, [&](auto vectors) {
+        Tile<T, Rows, vectors> tile;
+        float* sums = sums_ + row * dim + d;
+        tile.load_from(sums, dim);
+        for (int64_t at = 0; at < span; at += kPage) {
+          const T* values = cache_.value(pages[at / kPage], 0, d);
+          const int64_t steps = ceil_div(std::min(kPage, span - at), P);
+          tile.accumulate(weights + at, kChunk / P, [&](int v) { return values + v * kLanes * P; }, dim, steps);
+        }
+        tile.store_to(sums, dim);
+      });
+    }
+  }
+
+  void write_output() const {
+    for (int64_t row = 0; row < count_ * group_; ++row) {
+      const int64_t query = first_ + row / group_, head = head_ * group_ + row % group_;
+      T* out = static_cast<T*>(op_.out) + (query * op_.heads + head) * op_.dim;
+      const float inverse = 1.0f / total(masses_[row]);
+      for (int64_t d = 0; d < op_.dim; d += kLanes)
+        store(out + d, load(sums_ + row * dim_ + d) * inverse, op_.dim - d);
+    }
+  }
+
+  const Attention& op_;
+  const HeadCache<T> cache_;
+  const int64_t head_, first_, count_, group_, dim_;
+  T* queries_;        // [rows][dim_], rotated
+  float* sums_;       // [rows][dim_], the weighted values so far
+  Floats* masses_;    // [rows], the weights so far, by lane
+  float* peaks_;      // [rows]
+  int32_t* lengths_;  // [rows], how many positions each may see
+};
+
+template <class T>
+void attention(const Attention& op, int threads) {
+  // Blocks shrink when there would be too few to keep the threads evenly busy.
+  const int64_t even = ceil_div(op.num_queries * op.kv_heads, 4 * threads);
+  const int64_t block = std::max<int64_t>(1, std::min(kBlockRows * op.kv_heads / op.heads, even));
+  const int64_t blocks = ceil_div(op.num_queries, block);
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < op.tokens; ++token)
+      for (int64_t head = 0; head < op.kv_heads; ++head) write_token<T>(op, token, head);
+    if (op.num_copies) {
+#pragma omp for schedule(static)
+      for (int64_t head = 0; head < op.kv_heads; ++head) copy_pages<T>(op, head);
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t task = 0; task < op.kv_heads * blocks; ++task) {
+      const int64_t first = task % blocks * block;
+      QueryBlock<T>(op, task / blocks, first, std::min(block, op.num_queries - first)).run();
+    }
+  }
+}

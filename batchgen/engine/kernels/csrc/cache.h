@@ -1,0 +1,103 @@
+// One layer's paged keys and values: their layout, and how a step's tokens get there.
+#pragma once
+
+#include "simd.h"
+
+constexpr int64_t kPage = 16;  // tokens
+
+struct Attention {
+  const void* qkv;           // [tokens][(heads + 2 * kv_heads) * dim]
+  void* out;                 // [num_queries][heads * dim]
+  void* keys;                // [kv_heads][pages][padded_dim in words][kPage] words
+  void* values;              // [kv_heads][pages][kPage in words][padded_dim] words
+  const float* rotation;     // [tokens][dim]: dim / 2 cosines, then dim / 2 sines
+  const int32_t* positions;  // [tokens]
+  const int32_t* owners;     // [tokens]: the token's row of page_tables
+  const int32_t* page_tables;
+  const int32_t* copies;   // [num_copies][source page, target page, tokens]
+  const int32_t* queries;  // [num_queries]: the tokens whose output is wanted, ascending
+  int64_t tokens, num_queries, num_copies, table_width, pages, heads, kv_heads, dim, padded_dim;
+  float scale;
+
+  const int32_t* page_table(int64_t token) const { return page_tables + owners[token] * table_width; }
+};
+
+// One KV head's pages. Both layouts put the summed axis inside a word and the tile's columns along a vector.
+template <class T>
+class HeadCache {
+  static constexpr int P = kPerWord<T>;
+
+ public:
+  HeadCache(const Attention& op, int64_t head)
+      : dim_(op.padded_dim),
+        keys_(static_cast<T*>(op.keys) + head * op.pages * kPage * dim_),
+        values_(static_cast<T*>(op.values) + head * op.pages * kPage * dim_) {}
+
+  T* key(int64_t page, int64_t slot, int64_t d) const {
+    return keys_ + page * kPage * dim_ + (d / P * kPage + slot) * P + d % P;
+  }
+  T* value(int64_t page, int64_t slot, int64_t d) const {
+    return values_ + page * kPage * dim_ + (slot / P * dim_ + d) * P + slot % P;
+  }
+
+ private:
+  int64_t dim_;
+  T* keys_;
+  T* values_;
+};
+
+// Writes one head of `token`, rotated to its position and padded with zeros, to `to`.
+template <class T>
+INLINE void rotate(const Attention& op, int64_t token, int64_t head, T* to) {
+  const T* x = static_cast<const T*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + head) * op.dim;
+  const float* rotation = op.rotation + token * op.dim;
+  const int64_t half = op.dim / 2;
+  for (int64_t d = 0; d < half; d += kLanes) {
+    const int64_t left = half - d;
+    const Floats first = load(x + d, left), second = load(x + half + d, left);
+    const Floats cosine = load(rotation + d, left), sine = load(rotation + half + d, left);
+    store(to + d, first * cosine - second * sine, left);
+    store(to + half + d, second * cosine + first * sine, left);
+  }
+  std::fill(to + op.dim, to + op.padded_dim, T{});
+}
+
+template <class T>
+void write_token(const Attention& op, int64_t token, int64_t head) {
+  constexpr int P = kPerWord<T>;
+  static thread_local Scratch scratch;
+  const HeadCache<T> cache(op, head);
+  const int64_t page = op.page_table(token)[op.positions[token] / kPage], slot = op.positions[token] % kPage;
+  const int64_t dim = op.dim, padded_dim = op.padded_dim;
+
+  T* rotated = scratch.take<T>(padded_dim);
+  rotate(op, token, op.heads + head, rotated);
+  T* key = cache.key(page, slot, 0);
+  for (int64_t d = 0; d < padded_dim; d += P) std::memcpy(key + d * kPage, rotated + d, 4);
+
+  const int64_t value_head = op.heads + op.kv_heads + head;
+  const T* given = static_cast<const T*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + value_head) * dim;
+  T* value = cache.value(page, slot, 0);
+  for (int64_t d = 0; d < dim; ++d) value[d * P] = given[d];
+  for (int64_t d = dim; d < padded_dim; ++d) value[d * P] = T{};
+
+  // The other half of a last token's word is multiplied by zero, which a stale NaN would survive.
+  const bool last = token + 1 == op.tokens || op.owners[token + 1] != op.owners[token];
+  if (P == 2 && slot % 2 == 0 && last)
+    for (int64_t d = 0; d < padded_dim; ++d) value[d * P + 1] = T{};
+}
+
+// In order, because one copy's target may be the next one's source.
+template <class T>
+void copy_pages(const Attention& op, int64_t head) {
+  constexpr int P = kPerWord<T>;
+  const HeadCache<T> cache(op, head);
+  for (const int32_t* copy = op.copies; copy < op.copies + 3 * op.num_copies; copy += 3) {
+    const int64_t source = copy[0], target = copy[1], count = copy[2], whole = count / P * P;
+    for (int64_t d = 0; d < op.padded_dim; d += P)
+      std::copy_n(cache.key(source, 0, d), count * P, cache.key(target, 0, d));
+    std::copy_n(cache.value(source, 0, 0), whole * op.padded_dim, cache.value(target, 0, 0));
+    if (whole < count)
+      for (int64_t d = 0; d < op.padded_dim; ++d) *cache.value(target, whole, d) = *cache.value(source, whole, d);
+  }
+}

@@ -1,0 +1,22 @@
+// The C interface that native.py loads. It is compiled once for each instruction set, and uses neither
+// Python's nor torch's ABI. OpenMP resolves to the runtime that torch loaded, so they share one thread pool.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT int tile_columns() { return kTileColumns; }
+
+#define KERNEL(name, Arguments, ...) \
+  EXPORT void name(const Arguments* op, int threads) { __VA_ARGS__(*op, threads); }
+
+KERNEL(linear_float32_float32, Linear, linear<float, float>)
+KERNEL(linear_float32_bfloat16, Linear, linear<float, bf16>)
+KERNEL(linear_bfloat16_bfloat16, Linear, linear<bf16, bf16>)
+KERNEL(add_rms_norm_float32, AddRmsNorm, add_rms_norm<float>)
+KERNEL(add_rms_norm_bfloat16, AddRmsNorm, add_rms_norm<bf16>)
+KERNEL(silu_mul_float32, SiluMul, silu_mul<float>)
+KERNEL(silu_mul_bfloat16, SiluMul, silu_mul<bf16>)
+KERNEL(attention_float32, Attention, attention<float>)
+KERNEL(attention_bfloat16, Attention, attention<bf16>)

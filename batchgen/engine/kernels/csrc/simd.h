@@ -1,0 +1,175 @@
+// The vector type of the instruction set being compiled for, and the few operations that differ by set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// A register tile is kTileRows by kTileVectors accumulators: as many as fit beside the operands.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileVectors = 4;
+#else
+constexpr int kLanes = 4, kTileVectors = 2;
+#endif
+constexpr int kTileRows = 6;
+constexpr int kTileColumns = kLanes * kTileVectors;
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+struct bf16 {
+  uint16_t bits;
+};
+
+// Products work on 32-bit words. A word is one float, or two bf16 that are neighbours in the sum.
+template <class T>
+constexpr int kPerWord = 4 / sizeof(T);
+
+template <class V>
+INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats low_halves(Words words) { return (Floats)(words << 16); }
+INLINE Floats high_halves(Words words) { return (Floats)(words & 0xFFFF0000u); }
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const bf16* from) {
+#if defined(__AVX512F__)
+  return low_halves((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)));
+#else
+  return low_halves(__builtin_convertvector(read<Halves>(from), Words));
+#endif
+}
+
+INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
+INLINE void store(bf16* to, Floats values) {
+  const Words bits = (Words)values;
+  const Words rounded = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;  // to nearest, ties to even
+  const Halves halves = __builtin_convertvector(rounded, Halves);
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
+}
+
+// The same for the end of a row, where `count` may be less than a vector. Missing lanes read as zero.
+template <class T>
+INLINE Floats load(const T* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::copy_n(from, count, padded);
+  return load(padded);
+}
+
+template <class T>
+INLINE void store(T* to, Floats values, int64_t count) {
+  if (count >= kLanes) return store(to, values);
+  T padded[kLanes];
+  store(padded, values);
+  std::copy_n(padded, count, to);
+}
+
+// Spelled out, with contraction switched off, so that every tile shape rounds alike.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
+// sum + a * b, lane by lane, where each lane of a and b is one word of T.
+template <class T>
+INLINE Floats dot(Floats sum, Words a, Words b) {
+  if constexpr (std::is_same_v<T, float>) {
+    return multiply_add((Floats)a, (Floats)b, sum);
+  } else {
+#if defined(__AVX512BF16__)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    sum = multiply_add(high_halves(a), high_halves(b), sum);
+    return multiply_add(low_halves(a), low_halves(b), sum);
+#endif
+  }
+}
+
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+
+INLINE float largest(Floats values) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(values);
+#else
+  float best = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = std::max(best, values[lane]);
+  return best;
+#endif
+}
+
+INLINE float total(Floats values) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(values);
+#else
+  float sum = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+#endif
+}
+
+INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(numbers);
+}
+
+// 2^x for x up to 126, to about 2e-7. The floor on x keeps later products clear of slow denormals.
+INLINE Floats power_of_two(Floats x) {
+  x = maximum(splat(-80.0f), x);
+  const Floats shifted = x + 12582912.0f;  // 1.5 * 2^23 leaves the nearest integer in the low bits
+  const Floats fraction = x - (shifted - 12582912.0f);
+  Floats series = splat(1.5403530e-4f);  // ln(2)^n / n!, from n = 6 down
+  for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.0f})
+    series = multiply_add(series, fraction, splat(term));
+  return (Floats)((Words)series + ((Words)shifted << 23));
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+// Working memory for one thread, aligned to cache lines and kept between calls.
+class Scratch {
+ public:
+  template <class T>
+  T* take(int64_t count) {
+    const size_t needed = ceil_div(count * sizeof(T), sizeof(Line));
+    if (lines_.size() < needed) lines_.resize(needed);
+    return reinterpret_cast<T*>(lines_.data());
+  }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> lines_;
+};

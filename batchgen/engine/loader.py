@@ -1,0 +1,57 @@
+"""Builds a model and an engine that suit this machine."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from batchgen.engine.core import Engine
+from batchgen.engine.kernels.interface import Kernels
+from batchgen.engine.kernels.native import NativeKernels
+from batchgen.engine.kernels.reference import ReferenceKernels
+from batchgen.engine.models.config import ModelConfig
+from batchgen.engine.models.llama import Llama
+from batchgen.engine.models.weights import Weights
+from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
+from batchgen.engine.resources import core_limit, free_memory
+from batchgen.engine.scheduler import Limits
+from batchgen.engine.settings import Demand, EngineSettings, Precision
+from batchgen.errors import JobError
+
+log = logging.getLogger(__name__)
+
+CACHE_SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations, DuckDB and other processes
+
+
+def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
+    build = settings.native_build()
+    if precision == "auto":
+        precision = "bfloat16" if build == "avx512_bf16" else "float32"
+    dtype = getattr(torch, precision)
+    if build is not None:
+        return NativeKernels(build, dtype)
+    if settings.kernels == "auto":
+        log.warning(
+            "The native kernels are not built, so this run uses the much slower reference kernels. "
+            "Install a C++ compiler and reinstall batchgen."
+        )
+    return ReferenceKernels(dtype)
+
+
+def load_model(config: ModelConfig, files: Sequence[Path], settings: EngineSettings, precision: Precision) -> Llama:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(settings.threads or min(threads, core_limit() or threads))
+    with torch.inference_mode():
+        return Llama(config, Weights(files), choose_kernels(settings, precision))
+
+
+def start_engine(model: Llama, settings: EngineSettings, demand: Demand) -> Engine:
+    page_bytes = PAGE_SIZE * model.config.cache_values_per_token * model.kernels.dtype.itemsize
+    allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
+    if settings.kv_cache is not None and settings.kv_cache < page_bytes:
+        raise JobError(f"`engine.kv_cache` holds less than one page of {page_bytes:,} bytes. Try 2GB.")
+    num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
+    # Sorted prompts can share only with their predecessor, whose pages are the newest to fall idle.
+    pool = PagePool(num_pages, max_idle=2 * pages_for(demand.longest))
+    return Engine(model, pool, Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes))

@@ -1,0 +1,144 @@
+"""Decides what each step computes.
+
+There are no prefill and decode phases. Each sequence has tokens that are not yet computed, and a step
+spends one budget on them, oldest sequence first.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, pages_for
+from batchgen.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_tokens: int
+    max_sequences: int
+    share_prefixes: bool = True
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def chooses(self) -> bool:
+        return self.stop == len(self.sequence.tokens)
+
+
+@dataclass(frozen=True)
+class PageCopy:
+    source: Page
+    target: Page
+    count: int
+
+
+@dataclass(frozen=True)
+class Step:
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[PageCopy] = field(default_factory=list)
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(chunk.stop - chunk.start for chunk in self.chunks)
+
+
+class Scheduler:
+    """Tokens can be shared from the moment they are scheduled, in the same step too.
+
+    That is safe because each layer writes all of a step's keys and values, then makes its copies, and
+    only then attends. So a prefix is computed once even when all its rows arrive together.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.num_preemptions = 0
+
+    def schedule(self) -> Step:
+        step = Step()
+        budget = self.limits.max_batch_tokens
+        preemptions = self.num_preemptions
+        for sequence in self.running:  # preemption shortens this list from the far end
+            stop = min(len(sequence.tokens), sequence.num_computed + budget)
+            if budget == 0 or not self._make_room(sequence, stop):
+                break
+            budget -= self._extend(sequence, stop, step)
+        while budget and self.num_preemptions == preemptions and (admitted := self._admit(step)):
+            budget -= self._extend(admitted, min(len(admitted.tokens), admitted.num_computed + budget), step)
+        return step
+
+    def complete(self, step: Step) -> None:
+        for copy in step.copies:
+            self.pool.release([copy.source])
+        for chunk in step.chunks:
+            chunk.sequence.num_computed = chunk.stop
+
+    def abandon(self, step: Step) -> None:
+        """Undo a step that failed part-way. Its pages may hold anything, so everything starts again."""
+        for copy in step.copies:
+            self.pool.release([copy.source])
+        while self.running:
+            self.preempt()
+        self.pool.forget()
+
+    def retire_finished(self) -> list[Sequence]:
+        finished = [sequence for sequence in self.running if sequence.finished]
+        self.running = [sequence for sequence in self.running if not sequence.finished]
+        for sequence in finished:
+            self.pool.release(sequence.table)
+        return finished
+
+    def preempt(self) -> None:
+        """Take the youngest sequence's pages. It keeps its tokens, and is the next to be admitted."""
+        sequence = self.running.pop()
+        self.pool.release(sequence.table)
+        sequence.table, sequence.num_computed = [], 0
+        self.waiting.appendleft(sequence)
+        self.num_preemptions += 1
+
+    def _make_room(self, sequence: Sequence, stop: int) -> bool:
+        while pages_for(stop) - len(sequence.table) > self.pool.num_available:
+            gave_way = self.running[-1] is sequence
+            self.preempt()
+            if gave_way:
+                return False
+        return True
+
+    def _admit(self, step: Step) -> Sequence | None:
+        if not self.waiting or len(self.running) >= self.limits.max_sequences:
+            return None
+        sequence = self.waiting[0]
+        match = self.pool.match(sequence.tokens) if self.limits.share_prefixes else Match()
+        held = [*match.whole, match.partial] if match.partial else match.whole
+        needed = pages_for(len(sequence.tokens)) - len(match.whole) + sum(not page.users for page in held)
+        # A spare page for each running sequence makes preemption rare.
+        if needed + len(self.running) > self.pool.num_available:
+            if self.running:
+                return None
+            match, held = Match(match.whole), match.whole  # alone, it always fits without a copy's source
+        for page in held:
+            self.pool.share(page)
+        sequence.table, sequence.num_computed = list(match.whole), match.length
+        if match.partial:
+            sequence.table.append(self.pool.allocate())
+            step.copies.append(PageCopy(match.partial, sequence.table[-1], match.partial_length))
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _extend(self, sequence: Sequence, stop: int, step: Step) -> int:
+        start, table = sequence.num_computed, sequence.table
+        table += [self.pool.allocate() for _ in range(pages_for(stop) - len(table))]
+        num_prompt = len(sequence.request.prompt)
+        if self.limits.share_prefixes and start < num_prompt:
+            num_settled = pages_for(num_prompt) if stop >= num_prompt else stop // PAGE_SIZE
+            for index in range(start // PAGE_SIZE, num_settled):
+                tokens = tuple(sequence.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, stop)])
+                self.pool.publish(table[index], table[index - 1] if index else None, tokens)
+        step.chunks.append(Chunk(sequence, start, stop))
+        return stop - start

@@ -1,0 +1,52 @@
+"""What a user may set about the engine, and what a plan tells it. Loads no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, PositiveInt
+
+from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.pages import pages_for
+from batchgen.errors import JobError
+
+Precision = Literal["auto", "bfloat16", "float32"]
+
+
+class EngineSettings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    device: Literal["auto", "cpu"] = "auto"
+    kernels: Literal["auto", "cpu", "reference", "baseline", "avx2", "avx512", "avx512_bf16"] = "auto"
+    threads: PositiveInt | None = None
+    kv_cache: ByteSize | None = None
+    max_batch_tokens: PositiveInt = 512
+    max_sequences: PositiveInt = 192
+    share_prefixes: bool = True
+
+    def native_build(self) -> str | None:
+        """The compiled kernels to use, or None for the reference."""
+        builds = usable_builds()
+        if self.kernels == "reference" or (self.kernels == "auto" and not builds):
+            return None
+        if not builds:
+            raise JobError("the native kernels are not built. Install a C++ compiler and reinstall batchgen.")
+        if self.kernels in ("auto", "cpu"):
+            return builds[-1]
+        if self.kernels not in builds:
+            raise JobError(f"this machine cannot run `{self.kernels}`. It can run {', '.join(builds)}.")
+        return self.kernels
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Upper bounds on a stream of requests that is sorted by prefix."""
+
+    requests: int
+    longest: int  # tokens in a prompt and its answer
+    shared: int  # leading tokens that all have in common
+
+    def pages(self, settings: EngineSettings) -> int:
+        """Enough that no sequence ever waits for a page."""
+        shared = self.shared if settings.share_prefixes else 0
+        each = pages_for(self.longest - shared) + 3  # a copied page, its source, and the scheduler's spare
+        return pages_for(shared) + min(self.requests, settings.max_sequences) * each
