@@ -1,0 +1,66 @@
+"""What a job asks for, before any model is known."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from batchgen.errors import JobError
+from batchgen.grammar.answer import Closed, Veto
+from batchgen.grammar.constraint import Constraint
+from batchgen.grammar.thinking import Thinking
+from batchgen.grammar.vocabulary import Vocabulary, byte_matcher, failure
+
+# Raise this when the same grammar and tokens would give another answer, as after a change to closing.
+GRAMMAR_VERSION = 1
+
+
+class AnswerFormat(ABC):
+    """The valid answers, how to tell a model about them, and the columns that they become."""
+
+    fields: tuple[pa.Field, ...]
+    json_schema: object | None = None
+    labels: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # about keywords that have no effect
+    fingerprint: str
+
+    lark: str
+    shortest: tuple[Closed, ...]
+    usual_tokens: int
+    has_vetoes = False
+
+    def compile(
+        self, vocabulary: Vocabulary, *, max_tokens: int | None, thinking: Thinking | None = None
+    ) -> Constraint:
+        return Constraint(self, vocabulary, max_tokens, thinking)
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The body of the default system message."""
+
+    @abstractmethod
+    def render_example(self, value: object) -> str:
+        """A few-shot output as the grammar would write it. Raises JobError when it is not an answer."""
+
+    @abstractmethod
+    def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
+        """Answers' texts as one array for each of `fields`."""
+
+    @abstractmethod
+    def close(self, prefix: str) -> Closed | None: ...
+
+    @abstractmethod
+    def problem(self, text: str) -> str | None: ...
+
+    def veto(self, prefix: bytes) -> Veto | None:
+        return None
+
+    def _set_grammar(self, key: str, lark: str, source: str) -> None:
+        """Adopt a grammar that the job's `key` gave, once llguidance has accepted it."""
+        if (matcher := byte_matcher(lark)).is_error():
+            raise JobError(
+                f"{key}: the grammar cannot be compiled: {failure(matcher)}. Correct or simplify it"
+            )
+        self.lark = lark
+        self.fingerprint = hashlib.sha256(repr((GRAMMAR_VERSION, key, source, lark)).encode()).hexdigest()

@@ -1,0 +1,298 @@
+"""A JSON Schema document: its draft, its references and its validator."""
+
+import difflib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, unquote, urldefrag, urljoin
+
+import jsonschema_rs
+
+from batchgen.errors import JobError
+from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
+from batchgen.grammar.string_formats import INTEGER_FORMATS, OTHER_FORMATS, STRING_FORMATS
+
+_BASE = "https://schema.invalid/root.json"
+_DRAFTS: dict[str, tuple[int, Any]] = {
+    "2020-12": (jsonschema_rs.Draft202012, jsonschema_rs.Draft202012Validator),
+    "2019-09": (jsonschema_rs.Draft201909, jsonschema_rs.Draft201909Validator),
+    "draft-07": (jsonschema_rs.Draft7, jsonschema_rs.Draft7Validator),
+    "draft-06": (jsonschema_rs.Draft6, jsonschema_rs.Draft6Validator),
+    "draft-04": (jsonschema_rs.Draft4, jsonschema_rs.Draft4Validator),
+}
+REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
+_NESTED = (
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
+    *("contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties"),
+)
+ASSERTIONS = frozenset(
+    (
+        *(*REFERENCES, *_MAPS[:4], *_NESTED, "type", "enum", "const", "format", "pattern", "required"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength"),
+        *("maxLength", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
+        *("minProperties", "maxProperties", "dependentRequired", "x-arrow"),
+    )
+)
+_ANNOTATIONS = frozenset(
+    (
+        *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary", "$comment"),
+        *("$defs", "definitions", "title", "description", "default", "examples", "example", "deprecated"),
+        *("readOnly", "writeOnly", "discriminator", "nullable"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """A subschema and where it is. A `derived` one is made up to say what other keywords imply."""
+
+    pointer: str
+    schema: Any = field(compare=False)
+    derived: bool = False
+
+    def get(self, keyword: str, default: Any = None) -> Any:
+        return self.schema.get(keyword, default) if isinstance(self.schema, dict) else default
+
+    def has(self, keyword: str) -> bool:
+        return isinstance(self.schema, dict) and keyword in self.schema
+
+    def child(self, *path: str | int) -> "Site":
+        schema = self.schema
+        for step in path:
+            schema = schema[step]
+        return Site(self.pointer + _pointer(path), schema, self.derived)
+
+    def derive(self, name: str, schema: object) -> "Site":
+        return Site(f"{self.pointer}/{name}", schema, derived=True)
+
+    def error(self, keyword: str, problem: str) -> JobError:
+        return JobError(f"schema: `{keyword}` at {self.pointer}/{keyword} {problem}")
+
+
+class Document:
+    def __init__(self, schema: object) -> None:
+        self.source = _plain_copy(schema)
+        if not isinstance(self.source, dict | bool):
+            raise JobError("schema: expected a JSON Schema, such as {type: object, properties: {...}}")
+        self.root = Site("#", _plain_copy(self.source))
+        declared = str(self.root.get("$schema", ""))
+        for site in _walk(self.root):
+            site.schema.pop("$schema", None)  # an unknown one would be fetched
+            _apply_nullable(site.schema)
+        self._draft = self._choose_draft(declared)
+        self._bases: dict[str, str] = {}
+        self._named: dict[str, Site] = {_BASE: self.root}
+        self._index()
+        self._registry: jsonschema_rs.Registry | None = None
+        self._validators: dict[Site, jsonschema_rs.Validator] = {}
+        for site in _walk(self.root):
+            for keyword in REFERENCES:
+                if isinstance(site.get(keyword), str) and not self._is_local(site, keyword):
+                    raise self._remote(site, keyword)
+
+    @property
+    def ref_hides_siblings(self) -> bool:
+        return self._draft.startswith("draft")
+
+    def resolve(self, site: Site, keyword: str) -> Site:
+        address, fragment = self._address(site, keyword)
+        if address not in self._named:
+            raise self._remote(site, keyword)
+        fragment = unquote(fragment)
+        try:
+            if fragment and not fragment.startswith("/"):
+                return self._named[f"{address}#{fragment}"]
+            target = self._named[address]
+            for step in fragment.split("/")[1:]:
+                step = step.replace("~1", "/").replace("~0", "~")
+                target = target.child(int(step) if isinstance(target.schema, list) else step)
+        except (LookupError, ValueError, TypeError) as error:
+            raise site.error(keyword, f"names {site.get(keyword)}, which is not in the schema") from error
+        if not isinstance(target.schema, dict | bool):
+            raise site.error(keyword, f"names {site.get(keyword)}, which is not a schema")
+        return target
+
+    def validator(self, site: Site) -> jsonschema_rs.Validator:
+        if site not in self._validators:
+            try:
+                self._validators[site] = self._compile(site)
+            except (ValueError, jsonschema_rs.ReferencingError) as error:
+                raise _invalid(error) from error
+        return self._validators[site]
+
+    def warnings(self) -> tuple[str, ...]:
+        """What has no effect on answers, although its author may think that it has."""
+        found: dict[str, str] = {}
+        for site in _walk(self.root):
+            for keyword in site.schema:
+                if remark := self._remark(site, keyword):
+                    found.setdefault(keyword + remark, f"schema: `{keyword}` at {site.pointer} {remark}")
+        return tuple(found.values())
+
+    def _remark(self, site: Site, keyword: str) -> str | None:
+        if keyword in ASSERTIONS and keyword != "$ref" and site.has("$ref") and self.ref_hides_siblings:
+            return f"has no effect beside `$ref` in {self._draft}. Put the two in an `allOf`"
+        if keyword == "format":
+            name = site.get("format")
+            if name not in STRING_FORMATS and name not in INTEGER_FORMATS and name not in OTHER_FORMATS:
+                return f"names the unknown format {name!r}, which is not enforced. Use `pattern`"
+        if keyword in ASSERTIONS or keyword in _ANNOTATIONS or keyword.startswith("x-"):
+            return None
+        if keyword.startswith("content"):
+            return "only describes the text, and is not enforced"
+        near = difflib.get_close_matches(keyword, sorted(ASSERTIONS), n=1, cutoff=0.8)
+        return "is not a JSON Schema keyword and has no effect" + "".join(f". Is it `{k}`?" for k in near)
+
+    def _compile(self, site: Site) -> jsonschema_rs.Validator:
+        number, validator_class = _DRAFTS[self._draft]
+        options: dict[str, Any] = {"validate_formats": True, "offline": True}
+        validator: jsonschema_rs.Validator
+        if site.derived:
+            validator = jsonschema_rs.Draft202012Validator(site.schema, **options)
+        elif site == self.root:
+            validator = validator_class(site.schema, base_uri=_BASE, **options)
+        else:
+            if self._registry is None:
+                self._registry = jsonschema_rs.Registry([(_BASE, self.root.schema)], number, _refuse_fetch)
+            reference = {"$ref": f"{_BASE}#{quote(site.pointer[1:])}"}
+            validator = validator_class(reference, registry=self._registry, **options)
+        return validator
+
+    def _choose_draft(self, declared: str) -> str:
+        """The declared draft, or else the newest that the schema is valid in."""
+        if "draft-03" in declared:
+            raise self.root.error("$schema", "names draft 3. Rewrite the schema in draft 4 or later")
+        errors = []
+        for name in sorted(_DRAFTS, key=lambda name: name not in declared):
+            uri = f"http://json-schema.org/{name}/schema#"
+            uri = uri if name.startswith("draft") else f"https://json-schema.org/draft/{name}/schema"
+            try:
+                if isinstance(self.root.schema, dict):
+                    jsonschema_rs.meta.validate({**self.root.schema, "$schema": uri})
+            except jsonschema_rs.ValidationError as error:
+                errors.append(error)
+            else:
+                return name
+        raise _invalid(errors[0])
+
+    def _index(self) -> None:
+        for site in _walk(self.root):
+            base = self._base(site.pointer)
+            name = site.get("id" if self._draft == "draft-04" else "$id")
+            anchors = [site.get("$anchor"), site.get("$dynamicAnchor")]
+            if isinstance(name, str):
+                base, anchor = _join(base, name)
+                self._bases[site.pointer] = base
+                self._named.setdefault(base, site)
+                anchors.append(anchor)
+            for anchor in filter(None, anchors):
+                self._named.setdefault(f"{base}#{anchor}", site)
+
+    def _base(self, pointer: str) -> str:
+        while self._bases and pointer and pointer not in self._bases:
+            pointer = pointer.rpartition("/")[0]
+        return self._bases.get(pointer, _BASE)
+
+    def _address(self, site: Site, keyword: str) -> tuple[str, str]:
+        return _join(self._base(site.pointer), str(site.get(keyword)))
+
+    def _is_local(self, site: Site, keyword: str) -> bool:
+        return self._address(site, keyword)[0] in self._named
+
+    def _remote(self, site: Site, keyword: str) -> JobError:
+        problem = f"names {site.get(keyword)}, outside this schema. Nothing is fetched: copy it into `$defs`"
+        return site.error(keyword, problem)
+
+
+def _join(base: str, reference: str) -> tuple[str, str]:
+    if reference.startswith("#"):  # urljoin would drop a `urn:` base
+        return base, reference[1:]
+    try:
+        return urldefrag(urljoin(base, reference))
+    except ValueError:
+        return reference, ""
+
+
+def _refuse_fetch(uri: str) -> Any:
+    raise ValueError(f"{uri} is outside this schema, and nothing is fetched")
+
+
+def _pointer(path: Any) -> str:
+    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def _invalid(error: Exception) -> JobError:
+    if isinstance(error, jsonschema_rs.ValidationError) and (path := error.instance_path):
+        keyword = next((step for step in reversed(path) if step in ASSERTIONS), path[-1])
+        return JobError(f"schema: `{keyword}` at #{_pointer(path)} is not valid: {error.message[:300]}")
+    reason = str(error).partition("\n")[0][:300]
+    return JobError(f"schema: not a valid JSON Schema: {reason}")
+
+
+def _walk(site: Site) -> Iterator[Site]:
+    """Each subschema that is an object, parents first, whether or not the document is valid."""
+    if not isinstance(site.schema, dict):
+        return
+    yield site
+    for keyword, value in list(site.schema.items()):
+        if keyword in _MAPS and isinstance(value, dict):
+            for name in value:
+                yield from _walk(site.child(keyword, name))
+        elif keyword in _NESTED and isinstance(value, list):
+            for index in range(len(value)):
+                yield from _walk(site.child(keyword, index))
+        elif keyword in _NESTED:
+            yield from _walk(site.child(keyword))
+        elif keyword == "components" and isinstance(value, dict) and isinstance(value.get("schemas"), dict):
+            for name in value["schemas"]:  # where OpenAPI keeps its definitions
+                yield from _walk(site.child(keyword, "schemas", name))
+
+
+def _apply_nullable(schema: dict[str, Any]) -> None:
+    """Say OpenAPI's `nullable: true` in standard keywords."""
+    if schema.pop("nullable", None) is not True:
+        return
+    if any(
+        keyword in schema for keyword in (*REFERENCES, "allOf", "anyOf", "oneOf", "not", "const", "if")
+    ) or ("type" not in schema and "enum" not in schema):
+        moved = {key: schema.pop(key) for key in list(schema) if key in ASSERTIONS and key != "x-arrow"}
+        schema["anyOf"] = [moved, {"type": "null"}]
+        return
+    types = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
+    if isinstance(types, list) and "null" not in types:
+        schema["type"] = [*types, "null"]
+    if isinstance(schema.get("enum"), list) and None not in schema["enum"]:
+        schema["enum"].append(None)
+
+
+def _plain_copy(schema: object) -> Any:
+    """A copy that holds only JSON, made within the limits on size and depth."""
+    values = characters = 0
+
+    def copy(value: Any, path: tuple[str | int, ...]) -> Any:
+        nonlocal values, characters
+        values += 1
+        characters += len(value) if isinstance(value, str) else 0
+        if values > MAX_SCHEMA_VALUES or characters > MAX_SOURCE_BYTES:
+            limit = f"{MAX_SCHEMA_VALUES:,} values and {MAX_SOURCE_BYTES >> 20} MiB of text"
+            raise JobError(f"schema: larger than the limit of {limit}. Keep only the fields that you need")
+        if len(path) > MAX_SCHEMA_DEPTH:
+            where = f"#{_pointer(path[:6])}/..."
+            raise JobError(
+                f"schema: {where} is nested deeper than the limit of {MAX_SCHEMA_DEPTH}. Flatten it"
+            )
+        if isinstance(value, dict):
+            return {copy(str(key), path): copy(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(item, (*path, index)) for index, item in enumerate(value)]
+        if isinstance(value, str) and (value.isascii() or value.encode(errors="ignore").decode() == value):
+            return str.__str__(value)
+        if isinstance(value, float) and math.isfinite(value):
+            return value
+        if value is None or (isinstance(value, int) and value.bit_length() < 1000):
+            return value
+        raise JobError(f"schema: the {type(value).__name__} at #{_pointer(path)} cannot be written as JSON")
+
+    return copy(schema, ())

@@ -1,0 +1,141 @@
+"""Answers that are JSON documents valid under a schema."""
+
+import json
+from collections.abc import Sequence
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+import jsonschema_rs
+import pyarrow as pa
+
+from batchgen.errors import JobError
+from batchgen.grammar.answer import Closed, Veto
+from batchgen.grammar.answer_format import AnswerFormat
+from batchgen.grammar.budget import usual_tokens
+from batchgen.grammar.closing import close_json
+from batchgen.grammar.columns import Columns
+from batchgen.grammar.description import describe_schema
+from batchgen.grammar.document import Document
+from batchgen.grammar.filler import settle
+from batchgen.grammar.lark import write_lark
+from batchgen.grammar.limits import MAX_ANSWER_DEPTH
+from batchgen.grammar.numbers import Numbers
+from batchgen.grammar.partial import Partial, read_partial
+from batchgen.grammar.reader import read_schema
+from batchgen.grammar.shapes import Array, Constants, Node, Object, reachable, shape_admits, to_json
+from batchgen.grammar.unique import has_unique_labels, repeat_veto
+
+
+class JsonFormat(AnswerFormat):
+    def __init__(self, schema: object) -> None:
+        document = Document(schema)
+        self._root = root = read_schema(document)
+        self._validator = document.validator(document.root)
+        settle(root)
+        self._columns = Columns(root)
+        self._set_grammar("schema", write_lark(root), to_json(document.source))
+        self.json_schema = document.source
+        self.warnings = document.warnings()
+        self.fields = self._columns.fields
+        self.labels = _labels(root)
+        self.has_vetoes = has_unique_labels(root)
+        self.usual_tokens = usual_tokens(root)
+        self.shortest = (Closed(root.shortest or "", tuple(field.name for field in self.fields)),)
+
+    def describe(self) -> str:
+        return describe_schema(self._root)
+
+    def render_example(self, value: object) -> str:
+        try:
+            value = json.loads(json.dumps(value, default=_as_json, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise JobError(f"the output cannot be written as JSON: {error}") from error
+        if problem := self.problem(to_json(value)):
+            raise JobError(problem.replace("the answer", "the output", 1))
+        return to_json(_in_order(self._root, value, ""))
+
+    def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
+        return self._columns.arrays(texts)
+
+    def veto(self, prefix: bytes) -> Veto | None:
+        return repeat_veto(self._root, prefix)
+
+    def close(self, prefix: str) -> Closed | None:
+        partial = read_partial(prefix)
+        text = close_json(self._root, partial)
+        return None if text is None else Closed(text, self._filled(partial, text))
+
+    def problem(self, text: str) -> str | None:
+        if text.count("[") + text.count("{") > MAX_ANSWER_DEPTH and read_partial(text).text != text:
+            return f"the answer is nested deeper than the limit of {MAX_ANSWER_DEPTH}"
+        try:
+            value = json.loads(text)
+            self._validator.validate(value)
+            self._columns.check(self._columns.parse(text) if self._columns.has_decimals else value)
+        except jsonschema_rs.ValidationError as error:
+            where = "".join(f"/{step}" for step in error.instance_path)
+            rule = "#" + "".join(f"/{step}" for step in error.schema_path)
+            return f"the answer fails the schema's {rule}{where and ' at '}{where}: {error.message[:200]}"
+        except (ValueError, ArithmeticError) as error:
+            return f"the answer does not fit its column: {error}"
+        return None
+
+    def _filled(self, partial: Partial, closed: str) -> tuple[str, ...]:
+        """The fields that the model had neither finished nor passed over."""
+        names = [field.name for field in self.fields]
+        if not self._columns.is_record or not partial.frames:
+            return tuple(names)
+        frame = partial.frames[0]
+        written = [json.loads(key) for key in frame.keys]
+        finished = written[: len(frame.items)]
+        value = json.loads(closed)
+        reached = max((names.index(name) for name in written if name in names), default=0)
+        return tuple(
+            name
+            for index, name in enumerate(names)
+            if name not in finished and (index >= reached or name in value)
+        )
+
+
+def _labels(root: Node) -> tuple[str, ...]:
+    """The strings that the model has to choose among. A lone constant is no choice."""
+    lists = (shape.texts for node in reachable(root) for shape in node.shapes if isinstance(shape, Constants))
+    texts = dict.fromkeys(text for texts in lists if len(texts) > 1 for text in texts)
+    return tuple(json.loads(text) for text in texts if text.startswith('"'))
+
+
+def _as_json(value: Any) -> object:
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return float(value)
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
+
+
+def _in_order(node: Node | None, value: Any, where: str) -> Any:
+    """A valid value with its keys in the schema's order, and its whole numbers as the grammar has them."""
+    shapes = sorted(node.shapes if node else (), key=lambda shape: not shape_admits(shape, value))
+    for shape in shapes:
+        if isinstance(shape, Array) and isinstance(value, list):
+            return [
+                _in_order(shape.item(index), item, f"{where}/{index}") for index, item in enumerate(value)
+            ]
+        if isinstance(shape, Object) and isinstance(value, dict):
+            listed = [each.name for each in shape.properties if each.name in value]
+            for name in value:
+                if shape.member(name) is None:
+                    raise JobError(
+                        f"the output has {where}/{name}, which the schema does not list. Remove it"
+                    )
+            return {
+                name: _in_order(shape.member(name), value[name], f"{where}/{name}")
+                for name in dict.fromkeys([*listed, *value])
+            }
+        if isinstance(value, float) and isinstance(shape, Numbers) and shape.integer and value.is_integer():
+            return int(value)
+        if shape_admits(shape, value):
+            break
+    return value

@@ -1,0 +1,86 @@
+"""From what a job says to an answer format."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from batchgen.encoding import sniff_encoding
+from batchgen.errors import JobError
+from batchgen.grammar.answer_format import AnswerFormat
+from batchgen.grammar.json_format import JsonFormat
+from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
+from batchgen.grammar.python_types import from_type, import_type
+from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
+from batchgen.yamlfile import read_yaml
+
+
+def load_format(
+    *,
+    schema: object = None,
+    choices: Sequence[object] | None = None,
+    regex: str | None = None,
+    grammar: str | None = None,
+    base: Path,
+) -> AnswerFormat:
+    """At most one form is given, and none means free text. Paths and modules are looked up in `base`."""
+    if choices is not None:
+        return Choices(choices)
+    if regex is not None:
+        return RegexText(regex)
+    if grammar is not None:
+        is_path = "\n" not in grammar and grammar.lower().endswith(".lark")
+        return LarkText(_read_text(base / grammar, "grammar") if is_path else grammar)
+    if schema is None:
+        return FreeText()
+    if isinstance(schema, dict | bool | list) or type(schema) in (int, float):
+        return JsonFormat(schema)
+    if isinstance(schema, str | Path):
+        return _from_text(str(schema), base)
+    return from_type(schema)
+
+
+def _from_text(text: str, base: Path) -> AnswerFormat:
+    if text.lstrip().startswith("{"):
+        return JsonFormat(_parse_json(text, "the text"))
+    if text.lower().endswith(".json"):
+        return JsonFormat(_parse_json(_read_text(base / text, "schema"), str(base / text)))
+    if text.lower().endswith((".yaml", ".yml")):
+        return JsonFormat(read_yaml(base / text).value)
+    if re.fullmatch(r"\w[\w.]*:[\w.]+", text):
+        return import_type(text, base)
+    raise JobError(f"schema: {text[:80]!r} is not a JSON Schema, a .json or .yaml file, or `module:Name`")
+
+
+def _read_text(path: Path, key: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SOURCE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise JobError(f"{key}: cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    if len(data) > MAX_SOURCE_BYTES:
+        raise JobError(f"{key}: {path} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+    try:
+        text = data.decode(sniff_encoding(data))
+    except UnicodeDecodeError as error:
+        raise JobError(f"{key}: {path} is not text in a known encoding. Save it as UTF-8") from error
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse_json(text: str, name: str) -> object:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if members.setdefault(key, value) != value:
+                raise JobError(f"schema: {name} gives `{key}` two different values in one object. Keep one")
+        return members
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise JobError(f"schema: {name}, line {error.lineno}: not valid JSON: {error.msg}") from error
+    except ValueError as error:
+        raise JobError(f"schema: {name} holds a number with too many digits") from error
+    except RecursionError as error:
+        raise JobError(f"schema: {name} is nested deeper than the limit of {MAX_SCHEMA_DEPTH}") from error

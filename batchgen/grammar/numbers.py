@@ -1,0 +1,176 @@
+"""Sets of numbers, written with a bounded count of digits so that each one ends and is finite."""
+
+import json
+import math
+import re
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from fractions import Fraction
+
+INT64 = (-(1 << 63), (1 << 63) - 1)
+_DECIMALS = 15
+_LARGEST = 10**21 - 1  # without an exponent
+_EXPONENT = r"[1-9](\.[0-9]{1,15})?[eE][+-]?[0-9]{1,2}"
+_MAX_LISTED = 300
+_EXACT_IN_LLGUIDANCE = 10**15
+
+
+def exact(number: float | Decimal) -> Fraction:
+    """The number as it was written: 0.1 is one tenth."""
+    return Fraction(repr(number)) if isinstance(number, float) else Fraction(number)
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """A bound is a value and whether the value itself is excluded."""
+
+    integer: bool = False
+    low: tuple[Fraction, bool] | None = None
+    high: tuple[Fraction, bool] | None = None
+    step: Fraction | None = None
+    with_point: bool = False  # not a whole number
+
+    def above(self, value: Fraction, *, exclusive: bool = False) -> "Numbers":
+        return replace(self, low=max((value, exclusive), self.low or (value, False)))
+
+    def below(self, value: Fraction, *, exclusive: bool = False) -> "Numbers":
+        if self.high and (self.high[0], not self.high[1]) < (value, not exclusive):
+            return self
+        return replace(self, high=(value, exclusive))
+
+    def multiple_of(self, step: Fraction) -> "Numbers":
+        old = self.step or step
+        numerator = math.lcm(old.numerator, step.numerator)
+        return replace(self, step=Fraction(numerator, math.gcd(old.denominator, step.denominator)))
+
+    def __contains__(self, number: float | Decimal) -> bool:
+        value = exact(number)
+        return not (
+            (value.denominator > 1 if self.integer else self.with_point and value.denominator == 1)
+            or (self.low and (value, False) < self.low)
+            or (self.high and (value, self.high[1]) > (self.high[0], False))
+            or (self.step and value % self.step)
+        )
+
+    def simplest(self) -> str | None:
+        """A member with few digits, close to zero. None when there is no member."""
+        decimals, low, high, step = self._scaled()
+        for zeros in range(decimals, -1, -1):
+            unit = math.lcm(step, 10**zeros)
+            nearest = max(-(-low // unit), min(0, high // unit)) * unit
+            for value in (nearest, nearest + unit, nearest - unit):
+                if low <= value <= high and not (self.with_point and value % 10**decimals == 0):
+                    return _write(value, decimals)
+        return None
+
+    def lark(self) -> str:
+        """A terminal, or an inline schema when only llguidance's arithmetic can express the step."""
+        decimals, low, high, step = self._scaled()
+        if step == 1:
+            terminal = f"/{self._range(decimals, low, high)}/"
+        elif (high - low) // step < _MAX_LISTED:
+            values = range(-(-low // step) * step, high + 1, step)
+            terminal = "/" + "|".join(re.escape(_write(value, decimals)) for value in values) + "/"
+        else:
+            limit = max(_EXACT_IN_LLGUIDANCE, min(abs(low), abs(high)) * 10 if low * high > 0 else 0)
+            low, high = max(low, -limit), min(high, limit)
+            bounds = {"minimum": low, "maximum": high, "multipleOf": step}
+            schema = {key: json.loads(_write(value, decimals)) for key, value in bounds.items()}
+            schema |= {"type": "number" if decimals else "integer"}
+            return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+        return terminal + r" & /.*\.[0-9]*[1-9][0-9]*/" * self.with_point
+
+    def _range(self, decimals: int, low: int, high: int) -> str:
+        options = []
+        if high >= 0:
+            options.append(_magnitudes(max(low, 0), high, decimals))
+        if low < 0:
+            options.append("-" + _magnitudes(max(-high, 1), -low, decimals))
+        if not self.integer and not self.step:
+            if not self.high and (not self.low or self.low[0] <= 0):
+                options.append(_EXPONENT)
+            if not self.low and (not self.high or self.high[0] >= 0):
+                options.append("-" + _EXPONENT)
+        return "|".join(options)
+
+    def _scaled(self) -> tuple[int, int, int, int]:
+        """The count of decimals, then the bounds and the step in units of the last decimal."""
+        step = self.multiple_of(Fraction(1)).step if self.integer else self.step
+        bounds = [bound[0] for bound in (self.low, self.high) if bound]
+        decimals = _decimals(step) if step else max([_DECIMALS, *(_decimals(bound) + 1 for bound in bounds)])
+        scale = 10**decimals
+        largest = max([_LARGEST, *(min(int(abs(bound)) * 10, 10**300) for bound in bounds)]) * scale
+        low, high = INT64 if self.integer else (-largest, largest)
+        if self.low:
+            value, exclusive = self.low
+            low = max(low, math.floor(value * scale) + 1 if exclusive else math.ceil(value * scale))
+        if self.high:
+            value, exclusive = self.high
+            high = min(high, math.ceil(value * scale) - 1 if exclusive else math.floor(value * scale))
+        return decimals, low, high, int(step * scale) if step else 1
+
+
+def _decimals(value: Fraction) -> int:
+    return next((places for places in range(400) if 10**places % value.denominator == 0), 400)
+
+
+def _write(value: int, decimals: int) -> str:
+    whole, part = divmod(abs(value), 10**decimals)
+    return "-" * (value < 0) + str(whole) + (f".{part:0{decimals}}".rstrip("0") if part else "")
+
+
+def _magnitudes(low: int, high: int, decimals: int) -> str:
+    """Unsigned decimals from `low` to `high`, both in units of the last decimal."""
+    scale = 10**decimals
+    (first, first_part), (last, last_part) = divmod(low, scale), divmod(high, scale)
+    if first == last:
+        return f"({first}{_fraction(first_part, last_part, decimals)})"
+    options = []
+    if first_part:
+        options.append(f"{first}{_fraction(first_part, scale - 1, decimals)}")
+        first += 1
+    if last_part < scale - 1:
+        options.append(f"{last}{_fraction(0, last_part, decimals)}")
+        last -= 1
+    if first <= last:
+        wholes = (
+            _digits(str(max(first, 10 ** (width - 1) if width > 1 else 0)), str(min(last, 10**width - 1)))
+            for width in range(len(str(first)), len(str(last)) + 1)
+        )
+        options.append(f"({'|'.join(wholes)}){_fraction(0, scale - 1, decimals)}")
+    return f"({'|'.join(options)})"
+
+
+def _fraction(low: int, high: int, decimals: int) -> str:
+    if not decimals:
+        return ""
+    digits = _digits(f"{low:0{decimals}}", f"{high:0{decimals}}", may_stop=True)
+    return rf"(\.{digits})" + "?" * (low == 0)
+
+
+def _digits(low: str, high: str, *, may_stop: bool = False) -> str:
+    """Digit strings between two of one length. With `may_stop`, trailing zeros may be left out."""
+    width = len(low)
+    if low == "0" * width and high == "9" * width:
+        return f"[0-9]{{{1 if may_stop else width},{width}}}"
+    if high == "0" * width:
+        return f"0{{{1 if may_stop else width},{width}}}"
+
+    def then(first: str, least: str, most: str) -> str:
+        if not least:
+            return first
+        return f"{first}({_digits(least, most, may_stop=may_stop)})" + "?" * (may_stop and not int(least))
+
+    if low[0] == high[0]:
+        return then(low[0], low[1:], high[1:])
+    zeros, nines = "0" * (width - 1), "9" * (width - 1)
+    first, last, options = int(low[0]), int(high[0]), []
+    if low[1:] != zeros:
+        options.append(then(low[0], low[1:], nines))
+        first += 1
+    if high[1:] != nines:
+        options.append(then(high[0], zeros, high[1:]))
+        last -= 1
+    if first <= last:
+        options.append(then(f"[{first}-{last}]", zeros, nines))
+    return f"({'|'.join(options)})"

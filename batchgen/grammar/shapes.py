@@ -1,0 +1,139 @@
+"""A schema with its references and combinators worked out: what the grammar, closing and columns share."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchgen.grammar.numbers import Numbers
+from batchgen.grammar.strings import Strings
+
+
+@dataclass(eq=False)
+class Node:
+    """The values allowed at one place: those of any of its shapes. Nodes may form cycles."""
+
+    pointer: str
+    shapes: tuple["Shape", ...] = ()
+    description: str = ""
+    arrow: str | None = None  # the value of `x-arrow`
+    is_record: bool = False  # lists properties outside any union, so its shapes are variants of one object
+    shortest: str | None = None  # as JSON; None when no value is allowed
+    conflict: str = field(default="", repr=False)  # why, in that case
+
+
+@dataclass(frozen=True)
+class Constants:
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Text:
+    strings: Strings
+    format: str | None = None
+    patterns: tuple[str, ...] = ()  # as their author wrote them
+
+
+@dataclass(frozen=True)
+class Array:
+    first: tuple[Node, ...]
+    rest: Node | None
+    min_items: int
+    max_items: int | None
+    unique: bool
+
+    def item(self, index: int) -> Node | None:
+        if self.max_items is not None and index >= self.max_items:
+            return None
+        return self.first[index] if index < len(self.first) else self.rest
+
+
+@dataclass(frozen=True)
+class Property:
+    name: str
+    node: Node
+    required: bool
+
+
+@dataclass(frozen=True)
+class Extra:
+    """Members with names of the model's choosing. They come after the listed ones."""
+
+    names: Node
+    node: Node
+
+
+@dataclass(frozen=True)
+class Object:
+    properties: tuple[Property, ...]
+    extras: tuple[Extra, ...]
+    min_properties: int
+    max_properties: int | None
+
+    def member(self, name: str) -> Node | None:
+        listed = next((each.node for each in self.properties if each.name == name), None)
+        return listed or next((extra.node for extra in self.extras if admits(extra.names, name)), None)
+
+
+Shape = Constants | Text | Numbers | Array | Object
+
+
+def to_json(value: object) -> str:
+    """The one spelling that examples and the grammar share."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def children(node: Node) -> Iterator[Node]:
+    for shape in node.shapes:
+        if isinstance(shape, Array):
+            yield from shape.first
+            yield from [shape.rest] if shape.rest else []
+        elif isinstance(shape, Object):
+            yield from (each.node for each in shape.properties)
+            yield from (child for extra in shape.extras for child in (extra.names, extra.node))
+
+
+def reachable(root: Node) -> list[Node]:
+    nodes, seen = [root], {root}
+    for node in nodes:
+        for child in children(node):
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def constants(node: Node) -> tuple[str, ...] | None:
+    """The node's values as JSON, when it lists them all."""
+    listed = [shape.texts for shape in node.shapes if isinstance(shape, Constants)]
+    return (
+        tuple(dict.fromkeys(t for texts in listed for t in texts))
+        if len(listed) == len(node.shapes)
+        else None
+    )
+
+
+def admits(node: Node | None, value: Any) -> bool:
+    return node is not None and any(shape_admits(shape, value) for shape in node.shapes)
+
+
+def shape_admits(shape: Shape, value: Any) -> bool:
+    if isinstance(shape, Constants):
+        return to_json(value) in shape.texts
+    if isinstance(shape, Text):
+        return isinstance(value, str) and value in shape.strings
+    if isinstance(shape, Numbers):
+        return type(value) in (int, float) and value in shape
+    if isinstance(shape, Array):
+        return (
+            isinstance(value, list)
+            and len(value) >= shape.min_items
+            and all(admits(shape.item(index), item) for index, item in enumerate(value))
+        )
+    return (
+        isinstance(value, dict)
+        and len(value) >= shape.min_properties
+        and (shape.max_properties is None or len(value) <= shape.max_properties)
+        and all(each.name in value for each in shape.properties if each.required)
+        and all(admits(shape.member(name), member) for name, member in value.items())
+    )
