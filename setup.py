@@ -7,7 +7,16 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("batchgen/engine/kernels/csrc")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-w", "-fopenmp", "-fno-wrapv", "-ffp-contract=off", "-fvisibility=hidden"]
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-w",
+    "-fopenmp",
+    "-fno-wrapv",
+    "-ffp-contract=off",
+    "-fvisibility=hidden",
+]
 
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.pages import PAGE_SIZE, PagePool
-from batchgen.engine.request import Completion, Request
+from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.scheduler import Limits, Scheduler, Step
 from batchgen.engine.sequence import Sequence
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 
 class Model(Protocol):
+    kernels_name: str
+    precision: str
+
     def new_cache(self, num_pages: int) -> Any: ...
 
     def forward(self, batch: Batch, cache: Any) -> Tensor:
@@ -26,12 +29,6 @@ class Model(Protocol):
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         """Float32 logits on the CPU, for the listed tokens or for all."""
-
-
-@dataclass
-class Totals:
-    steps: int = 0
-    computed_tokens: int = 0
 
 
 class Engine:
@@ -43,6 +40,14 @@ class Engine:
         self._ready: list[Completion] = []
 
     @property
+    def kernels(self) -> str:
+        return self.model.kernels_name
+
+    @property
+    def precision(self) -> str:
+        return self.model.precision
+
+    @property
     def busy(self) -> bool:
         return bool(self._ready or self.scheduler.waiting or self.scheduler.running)
 
@@ -50,7 +55,10 @@ class Engine:
     def hungry(self) -> bool:
         """Whether the next step could use more requests than are waiting."""
         scheduler = self.scheduler
-        return len(scheduler.waiting) + len(scheduler.running) + len(self._ready) < scheduler.limits.max_sequences
+        return (
+            len(scheduler.waiting) + len(scheduler.running) + len(self._ready)
+            < scheduler.limits.max_sequences
+        )
 
     def submit(self, request: Request) -> None:
         if not request.prompt:

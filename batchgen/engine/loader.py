@@ -22,6 +22,7 @@ from batchgen.errors import JobError
 log = logging.getLogger(__name__)
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations, DuckDB and other processes
+_TORCH_THREADS = torch.get_num_threads()
 
 
 def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
@@ -39,9 +40,14 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
     return ReferenceKernels(dtype)
 
 
-def load_model(config: ModelConfig, files: Sequence[Path], settings: EngineSettings, precision: Precision) -> Llama:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(settings.threads or min(threads, core_limit() or threads))
+def use_threads(settings: EngineSettings) -> None:
+    """torch counts the machine's cores, of which a container may have only a few."""
+    torch.set_num_threads(settings.threads or min(_TORCH_THREADS, core_limit() or _TORCH_THREADS))
+
+
+def load_model(
+    config: ModelConfig, files: Sequence[Path], settings: EngineSettings, precision: Precision
+) -> Llama:
     with torch.inference_mode():
         return Llama(config, Weights(files), choose_kernels(settings, precision))
 
@@ -54,4 +60,6 @@ def start_engine(model: Llama, settings: EngineSettings, demand: Demand) -> Engi
     num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
     # Sorted prompts can share only with their predecessor, whose pages are the newest to fall idle.
     pool = PagePool(num_pages, max_idle=2 * pages_for(demand.longest))
-    return Engine(model, pool, Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes))
+    return Engine(
+        model, pool, Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes)
+    )

@@ -81,7 +81,9 @@ class PagePool:
         # In sorted order, the child that shares most is one of the two neighbours.
         index = bisect_left(parent.child_order, wanted)
         neighbours = parent.child_order[max(index - 1, 0) : index + 1]
-        length, nearest = max(((common_length(wanted, other), other) for other in neighbours), default=(0, ()))
+        length, nearest = max(
+            ((common_length(wanted, other), other) for other in neighbours), default=(0, ())
+        )
         return Match(whole, parent.children[nearest], length) if length else Match(whole)
 
     def allocate(self) -> Page:

@@ -41,6 +41,7 @@ class Sampling:
     top_k: int | None = None
     seed: int = 0
     sample: int = 0
+    attempt: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,3 +58,9 @@ class Completion:
     tokens: Sequence[int]
     num_forced: int
     error: str | None = None
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    computed_tokens: int = 0

@@ -28,7 +28,9 @@ def free_memory(root: Path = ROOT) -> int:
 def core_limit(root: Path = ROOT) -> int | None:
     limits = []
     for group in _control_groups(root, "cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
+            group / "cpu.cfs_period_us"
+        )
         if len(quota) == 2 and quota[0].isdigit():
             limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
     return min(limits, default=None)

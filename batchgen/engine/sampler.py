@@ -76,6 +76,6 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> i
 def _uniform(sequence: Sequence) -> float:
     """A number in [0, 1) that depends on the seed, the sample's number and the tokens so far alone."""
     sampling = sequence.request.sampling
-    digest = hashlib.blake2b(f"{sampling.seed}/{sampling.sample}/".encode(), digest_size=8)
+    digest = hashlib.blake2b(f"{sampling.seed}/{sampling.sample}/{sampling.attempt}/".encode(), digest_size=8)
     digest.update(np.array(sequence.tokens, "<u4").tobytes())
     return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53

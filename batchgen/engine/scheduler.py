@@ -134,9 +134,8 @@ class Scheduler:
     def _extend(self, sequence: Sequence, stop: int, step: Step) -> int:
         start, table = sequence.num_computed, sequence.table
         table += [self.pool.allocate() for _ in range(pages_for(stop) - len(table))]
-        num_prompt = len(sequence.request.prompt)
-        if self.limits.share_prefixes and start < num_prompt:
-            num_settled = pages_for(num_prompt) if stop >= num_prompt else stop // PAGE_SIZE
+        if self.limits.share_prefixes and start < sequence.num_given:
+            num_settled = pages_for(sequence.num_given) if stop >= sequence.num_given else stop // PAGE_SIZE
             for index in range(start // PAGE_SIZE, num_settled):
                 tokens = tuple(sequence.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, stop)])
                 self.pool.publish(table[index], table[index - 1] if index else None, tokens)

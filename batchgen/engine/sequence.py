@@ -23,6 +23,7 @@ class Sequence:
         self.mask: NDArray[np.uint32] = np.zeros(0, np.uint32)
         self.few: NDArray[np.intp] | None = None  # the tokens in `mask`, ascending, when they are few
         self._jump_to_next_choice()
+        self.num_given = len(self.tokens)  # those before the first choice, which other sequences may share
 
     @property
     def num_output(self) -> int:

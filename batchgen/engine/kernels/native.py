@@ -110,7 +110,7 @@ class PackedMatrix:
         """[columns, words] -> [panels, words, width]"""
         if missing := -len(words) % self._width:
             words = functional.pad(words, (0, 0, 0, missing))
-        return words.unflatten(0, (-1, self._width)).transpose(1, 2).contiguous()
+        return words.reshape(-1, self._width, words.shape[1]).transpose(1, 2).contiguous()
 
 
 class NativeAttention:

@@ -39,7 +39,9 @@ class ModelConfig:
         rope |= raw.get("rope_scaling") or raw.get("rope_parameters") or {}
         rope.setdefault("rope_type", rope.get("type", "default"))
         if rope["rope_type"] not in ROPE_TYPES:
-            raise JobError(f"rotary scaling `{rope['rope_type']}` is not supported, only {', '.join(ROPE_TYPES)}.")
+            raise JobError(
+                f"rotary scaling `{rope['rope_type']}` is not supported, only {', '.join(ROPE_TYPES)}."
+            )
         try:
             heads = raw["num_attention_heads"]
             return cls(

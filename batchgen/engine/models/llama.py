@@ -26,6 +26,8 @@ class Llama:
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
         self.kernels = kernels
+        self.kernels_name = kernels.name
+        self.precision = str(kernels.dtype).removeprefix("torch.")
         self._rotary = Rotary(config.head_dim, config.rope)
         self._embedding = weights.get("model.embed_tokens.weight", config.vocab_size, config.hidden_size)
         self._layers = [self._load_layer(weights, f"model.layers.{i}") for i in range(config.num_layers)]

@@ -1,0 +1,42 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+KERNEL_SOURCES := $(wildcard batchgen/engine/kernels/csrc/*)
+
+.PHONY: demo test quick lint format install
+
+demo: install  ## Run a sample job with SmolLM2-360M-Instruct, and show the result
+	$(BIN)/batchgen run jobs/reviews.yaml
+	$(BIN)/python examples/show_table.py jobs/out/reviews.parquet
+
+test: .venv/dev-installed  ## All the tests
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/dev-installed  ## Those that need no download, server or build
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+install: .venv/installed
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "batchgen needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES) | $(BIN)/pip
+	@echo "Installing batchgen and compiling its kernels. This takes a few minutes."
+	$(BIN)/pip install -qq -c constraints.txt -e .
+	@touch $@
+
+.venv/dev-installed: pyproject.toml setup.py constraints.txt $(KERNEL_SOURCES) | $(BIN)/pip
+	@echo "Installing batchgen with its development tools. This takes a few minutes."
+	$(BIN)/pip install -qq -c constraints.txt -e '.[dev]'
+	@touch .venv/installed $@

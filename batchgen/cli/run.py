@@ -1,0 +1,83 @@
+"""`batchgen run`"""
+
+import logging
+
+import click
+
+from batchgen.cli.options import JobArguments, job_arguments, limit_option
+from batchgen.cli.progress import watching
+from batchgen.cli.terminal import Terminal, in_terminal
+from batchgen.durations import parse_duration, show_duration
+from batchgen.summary import Summary
+
+log = logging.getLogger(__name__)
+
+
+@click.command(short_help="Run a job, or resume it.")
+@job_arguments
+@limit_option
+@click.option(
+    "--max-time", metavar="TIME", help="Stop cleanly after this long, such as 90m, with exit code 75."
+)
+@click.option("--fresh", is_flag=True, help="Ignore the stored answers.")
+@click.option("--retry-errors", is_flag=True, help="Try the rows that failed before once more.")
+@in_terminal
+def run(
+    job: JobArguments,
+    terminal: Terminal,
+    limit: int | None,
+    max_time: str | None,
+    fresh: bool,
+    retry_errors: bool,
+) -> None:
+    """Run a job, or resume it. Only prompts with no stored answer go to the model.
+
+    \b
+    Examples:
+      batchgen run job.yaml
+      batchgen run job.yaml --limit 100 --output trial.parquet
+      batchgen run job.yaml --param day=2026-01-31 --max-time 90m --json
+      batchgen run job.yaml --set engine.threads=4 --set max_tokens=64
+
+    \b
+    Exit codes:
+      0         done
+      1         the run failed
+      2         the job or its input is wrong, and a retry will not help
+      3         done and written, but more rows failed than max_error_rate allows
+      75        not finished, run it again
+      130, 143  interrupted or terminated, with finished answers saved
+    """
+    summary = Summary()
+    terminal.partial = summary.as_dict
+    seconds = None if max_time is None else parse_duration(max_time)
+    with summary.loading():
+        loaded = job.load()
+        from batchgen.runner import Options, Run
+
+    with watching(terminal) as watch:
+        options = Options(limit, job.output is not None, seconds, fresh, retry_errors, watch)
+        Run(loaded, options, summary).execute()
+    log.info("%s", describe(summary), extra={"figures": summary.as_dict()})
+    terminal.result(summary.as_dict())
+    terminal.exit_code = summary.exit_code
+
+
+def describe(summary: Summary) -> str:
+    statuses = {
+        "ok": summary.ok,
+        "truncated": summary.truncated,
+        "skipped": summary.skipped,
+        "failed": summary.errors,
+    }
+    counts = ", ".join(f"{count:,} {name}" for name, count in statuses.items() if count or name == "ok")
+    result = f"{summary.rows:,} row{'s' * (summary.rows != 1)} in {summary.output}: {counts}."
+    if not summary.generated:
+        return f"{result}\nNothing needed the model. {summary.reused:,} answers were reused."
+    took, loading = show_duration(summary.run_seconds), show_duration(summary.load_seconds)
+    return (
+        f"{result}\n{summary.generated:,} generated and {summary.reused:,} reused in {took} "
+        f"({summary.generated / summary.run_seconds:,.1f} generated/s), after {loading} of loading.\n"
+        f"{summary.computed_tokens:,} of {summary.prompt_tokens + summary.output_tokens:,} tokens computed "
+        f"({summary.saved_share:.0%} saved), on {summary.kernels} in {summary.precision}."
+    )

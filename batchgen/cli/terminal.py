@@ -1,0 +1,144 @@
+"""What every command does around its work: logging, signals, errors in words, JSON and the exit code."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+import click
+
+from batchgen.errors import BatchgenError
+
+log = logging.getLogger("batchgen")
+
+Command = Callable[..., None]
+
+
+class Stopped(KeyboardInterrupt):
+    """Raised in the main thread by SIGINT, SIGTERM or SIGHUP, so that every `finally` saves its work."""
+
+
+@dataclass
+class Terminal:
+    as_json: bool
+    quiet: bool
+    json_logs: bool
+    exit_code: int = 0
+    partial: Callable[[], Mapping[str, Any]] = dict  # what `--json` prints beside an error
+    _signals: list[int] = field(default_factory=list)
+
+    @property
+    def interactive(self) -> bool:
+        return sys.stderr.isatty() and not self.quiet and not self.json_logs
+
+    def result(self, values: Mapping[str, Any], text: str | None = None) -> None:
+        """Standard output gets the one or the other."""
+        if self.as_json or text is not None:
+            click.echo(json.dumps(values, default=str) if self.as_json else printable(text or ""))
+
+    def raise_if_stopped(self) -> None:
+        """Python drops an exception that is raised in a finalizer, so long work asks again."""
+        if self._signals:
+            raise Stopped
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        handler = _Stderr()
+        handler.setFormatter(_JsonFormatter() if self.json_logs else _TextFormatter())
+        log.handlers, log.propagate = [handler], False
+        log.setLevel(logging.WARNING if self.quiet else logging.INFO)
+        handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        try:
+            for number, previous in handlers.items():
+                if number != signal.SIGHUP or previous != signal.SIG_IGN:  # as under nohup
+                    signal.signal(number, self._stop)
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, click.ClickException | BrokenPipeError):
+                raise
+            self._fail(error)
+        finally:
+            for number, previous in handlers.items():
+                signal.signal(number, previous)
+        if self.exit_code:
+            sys.exit(self.exit_code)
+
+    def _stop(self, number: int, frame: object) -> None:
+        self._signals.append(number)
+        # A repeat must not cut the saving short, unless someone at the keyboard insists.
+        if len(self._signals) == 1 or self._signals.count(signal.SIGINT) > 2:
+            raise Stopped
+
+    def _fail(self, error: BaseException) -> None:
+        unexpected = False
+        if self._signals or isinstance(error, KeyboardInterrupt):  # libraries wrap it in errors of their own
+            self.exit_code = 128 + (self._signals[0] if self._signals else signal.SIGINT)
+            message = "Stopped. Finished answers are saved: run again to go on."
+        elif isinstance(error, BatchgenError):
+            self.exit_code, message = error.exit_code, str(error)
+        elif isinstance(error, MemoryError):
+            self.exit_code, message = 1, "Out of memory. Lower engine.kv_cache, or use a smaller model."
+        else:
+            self.exit_code, unexpected = 1, True
+            message = f"An unexpected {type(error).__name__}, which is a fault in batchgen: {error}"
+        level = logging.ERROR if self.exit_code in (1, 2) else logging.WARNING
+        log.log(
+            level, "%s", message, exc_info=error if unexpected or os.environ.get("BATCHGEN_DEBUG") else None
+        )
+        self.result({**self.partial(), "exit_code": self.exit_code, "error": message})
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def in_terminal(command: Command) -> Command:
+    """Adds --json, --quiet and --log-format, and runs the command in a `terminal`'s session."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+    @click.option("-q", "--quiet", is_flag=True, help="Log nothing unless something is wrong.")
+    @click.option(
+        "--log-format", type=click.Choice(["text", "json"]), default="text", help="For standard error."
+    )
+    @wraps(command)
+    def wrapper(as_json: bool, quiet: bool, log_format: str, **rest: Any) -> None:
+        terminal = Terminal(as_json, quiet, log_format == "json")
+        with terminal.session():
+            command(terminal=terminal, **rest)
+
+    return wrapper
+
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """Row text must not reach a terminal as escape sequences."""
+    return text.translate(_CONTROLS)
+
+
+class _Stderr(logging.Handler):
+    """Looks the stream up each time, since a live progress bar puts its own in place."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # the reader has gone, which is no reason to stop a run
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        return printable(label + super().format(record))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps(line | getattr(record, "figures", {}), default=str)

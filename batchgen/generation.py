@@ -1,0 +1,123 @@
+"""Feeds prompts to an engine, and turns what comes back into answers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from batchgen.engine.request import Completion, Request
+from batchgen.engines import RequestEngine
+from batchgen.grammar import AnswerGuide
+from batchgen.io import StoredAnswer
+from batchgen.question import Question
+from batchgen.summary import Usage
+
+ATTEMPTS = 4
+_WINDOW_PROMPTS = 256
+_WINDOW_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    key: bytes
+    question: Question
+    text: str
+    sample: int = 0
+    slots: int = 1  # how many of the output's answers it gives
+    failed: bool = False  # it cannot be asked, and `text` is the reason
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    prompt: Prompt
+    answer: StoredAnswer
+
+
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    prompt: Prompt
+    guide: AnswerGuide
+    number: int
+
+
+class Generation:
+    """The engine starts at the first prompt that needs it."""
+
+    def __init__(self, start: Callable[[], RequestEngine], usage: Usage) -> None:
+        self._start = start
+        self._usage = usage
+        self._attempts: dict[Request, _Attempt] = {}
+
+    @cached_property
+    def engine(self) -> RequestEngine:
+        return self._start()
+
+    def steps(self, prompts: Iterable[Prompt]) -> Iterator[list[Answered]]:
+        """Yields after every step, with or without answers, so that the caller can save, report and stop."""
+        for window in _windows(prompts):
+            if failed := [_failure(prompt, prompt.text) for prompt in window if prompt.failed]:
+                yield failed
+            for prompt, tokens in tokenize([prompt for prompt in window if not prompt.failed]):
+                while self._attempts and not self.engine.hungry:
+                    yield self._step()
+                self._submit(prompt, *prompt.question.request(tokens, prompt.sample), number=0)
+        while self._attempts:
+            yield self._step()
+
+    def _submit(self, prompt: Prompt, request: Request, guide: AnswerGuide, number: int) -> None:
+        self.engine.submit(request)
+        self._attempts[request] = _Attempt(prompt, guide, number)
+
+    def _step(self) -> list[Answered]:
+        before = self.engine.totals.computed_tokens
+        completions = self.engine.step()
+        self._usage.computed_tokens += self.engine.totals.computed_tokens - before
+        return [answered for completion in completions if (answered := self._finish(completion))]
+
+    def _finish(self, completion: Completion) -> Answered | None:
+        attempt, usage = self._attempts.pop(completion.request), self._usage
+        prompt = attempt.prompt
+        usage.output_tokens += len(completion.tokens)
+        usage.forced_tokens += completion.num_forced
+        if completion.error:  # the machine's limit and not the row's fault, so the next run tries again
+            return _failure(prompt, completion.error, passing=True)
+        answer = attempt.guide.answer()
+        if answer.retryable and (number := attempt.number + 1) < ATTEMPTS:
+            usage.retries += 1
+            self._submit(
+                prompt, *prompt.question.request(completion.request.prompt, prompt.sample, number), number
+            )
+            return None
+        usage.generated += 1
+        usage.prompt_tokens += len(completion.request.prompt)
+        error = f"{answer.error} (after {ATTEMPTS} attempts)" if answer.retryable else answer.error
+        stored = StoredAnswer(prompt.key, answer.status, answer.text, error, answer.filled, answer.thinking)
+        return Answered(prompt, stored)
+
+
+def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
+    for window in _windows(prompts):
+        texts: dict[Question, dict[str, None]] = {}
+        for prompt in window:
+            texts.setdefault(prompt.question, {})[prompt.text] = None
+        tokens = {
+            question: dict(zip(distinct, question.encoder.encode(list(distinct)), strict=True))
+            for question, distinct in texts.items()
+        }
+        yield from ((prompt, tokens[prompt.question][prompt.text]) for prompt in window)
+
+
+def _windows(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
+    window: list[Prompt] = []
+    characters = 0
+    for prompt in prompts:
+        window.append(prompt)
+        characters += len(prompt.text)
+        if len(window) == _WINDOW_PROMPTS or characters > _WINDOW_CHARACTERS:
+            yield window
+            window, characters = [], 0
+    if window:
+        yield window
+
+
+def _failure(prompt: Prompt, reason: str, *, passing: bool = False) -> Answered:
+    return Answered(prompt, StoredAnswer(prompt.key, "error", None, reason, (), None, passing))

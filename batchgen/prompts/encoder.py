@@ -1,0 +1,97 @@
+"""Turns a row's rendered text into the token ids of its whole prompt."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from batchgen.prompts.chat import Layout, Message
+from batchgen.prompts.tokenizer import PromptTokenizer
+
+_SLOT = "\ufdd2"
+_PROBES = ("a", " \n Two  lines\n\n<b>é</b> & {{ 1 }} \n", "", "\nx")
+
+
+class Encoder(Protocol):
+    @property
+    def shared(self) -> Sequence[int]:
+        """The tokens that every prompt starts with."""
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def most_tokens(self, text: str) -> int:
+        """An upper bound on the prompt's length that needs no tokenizing."""
+
+
+class TurnEncoder:
+    """For a text that is the last user turn, after the same system message and examples for every row.
+
+    The chat template runs once, around a slot, and what precedes the row's own turn is tokenized once.
+    Probes check both short cuts against the long way, which remains for templates that fail them.
+    """
+
+    def __init__(
+        self, tokenizer: PromptTokenizer, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._leading = list(leading)
+        self._frame: Callable[[str], str] = lambda text: layout(
+            [*preamble, {"role": "user", "content": text}]
+        )
+        self.shared: list[int] = []
+
+        whole = [self._frame(probe) for probe in _PROBES]
+        before, _, after = self._frame(_SLOT).partition(_SLOT)
+        for tidy in (str, str.strip):
+            if whole == [before + tidy(probe) + after for probe in _PROBES]:
+                self._use_frame(before, after, tidy)
+                break
+        self._frame_bytes = len(self._frame("").encode())
+
+    def _use_frame(self, before: str, after: str, tidy: Callable[[str], str]) -> None:
+        expected = self.encode(_PROBES)
+        cut = self._tokenizer.last_control(before)
+        shared = self._led(self._tokenizer.encode([before[:cut]])[0]) if cut else []
+        own = self._tokenizer.encode([before[cut:] + tidy(probe) + after for probe in _PROBES])
+        if cut and [shared + ids for ids in own] == expected:
+            self.shared, before = shared, before[cut:]
+        self._frame = lambda text: before + tidy(text) + after
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encoded = self._tokenizer.encode([self._frame(self._tokenizer.shield(text)) for text in texts])
+        return [self.shared + ids if self.shared else self._led(ids) for ids in encoded]
+
+    def most_tokens(self, text: str) -> int:
+        return len(self.shared) + len(self._leading) + self._frame_bytes + _most_tokens(text)
+
+    def _led(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._leading)] == self._leading else self._leading + ids
+
+
+class ConversationEncoder:
+    """For a text that is a JSON list of [role, content]. `system` goes first unless they have their own."""
+
+    shared = ()
+
+    def __init__(
+        self, tokenizer: PromptTokenizer, layout: Layout, system: str, leading: Sequence[int]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._layout = layout
+        self._system = [{"role": "system", "content": system}] if system else []
+        self._leading = list(leading)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self._leading + ids for ids in self._tokenizer.encode([self._frame(text) for text in texts])]
+
+    def most_tokens(self, text: str) -> int:
+        return len(self._leading) + _most_tokens(self._frame(text))
+
+    def _frame(self, text: str) -> str:
+        shield = self._tokenizer.shield
+        messages = [{"role": shield(role), "content": shield(content)} for role, content in json.loads(text)]
+        return self._layout(messages if messages[0]["role"] == "system" else self._system + messages)
+
+
+def _most_tokens(text: str) -> int:
+    """A token holds at least one byte, but a tokenizer may add a space of its own."""
+    return (len(text) if text.isascii() else len(text.encode())) + 2

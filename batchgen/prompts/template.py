@@ -1,0 +1,169 @@
+"""The job's Jinja templates, in a sandbox."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jinja2
+import pyarrow as pa
+from jinja2 import meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from batchgen.errors import JobError
+from batchgen.io import match_column
+from batchgen.job_problems import suggest
+from batchgen.prompts.cells import NULL, for_template, to_json, to_text
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=to_text)
+        self.filters |= {"tojson": to_json, "default": _default, "d": _default}
+        self.tests["none"] = lambda value: value is None or value is NULL
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, dict) and attribute in obj:  # a field called `items` is not the method
+            return obj[attribute]
+        return NULL if obj is NULL and not hasattr(obj, attribute) else super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        return NULL if obj is NULL else super().getitem(obj, argument)
+
+
+def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
+    missing = value is NULL or isinstance(value, jinja2.Undefined) or (boolean and not value)
+    return default_value if missing else value
+
+
+class RowTemplate:
+    """A template whose variables have been matched to a table's columns."""
+
+    def __init__(
+        self,
+        source: str,
+        table: pa.Schema,
+        params: Mapping[str, Any],
+        answer_schema: object,
+        mark: Callable[[str], str],
+    ) -> None:
+        """`mark` is applied to the template's own text, as opposed to what its variables bring in."""
+        environment = _Environment()
+        tree = _parse(environment, source)
+        names = _variables(tree)
+        self._constants: dict[str, Any] = {}
+        self._variables: dict[str, str] = {}  # variable -> column
+        self._row_keys: dict[str, str] | None = None  # key of `row` -> column
+
+        for name in sorted(names):
+            keys, only_keys = _keys_of(tree, name)
+            if name == "row" and (keys or name not in table.names):
+                whole = {} if only_keys else {column: column for column in table.names}
+                self._row_keys = whole | {key: find_column(table, key) for key in keys}
+            elif name == "params" and (params or name not in table.names):
+                _check_params(keys, params)
+                self._constants[name] = for_template(params)
+            elif name == "schema" and name not in table.names:
+                self._constants[name] = for_template(answer_schema)
+            else:
+                self._variables[name] = column = find_column(table, name)
+                _check_fields(table.field(column), keys)
+        self.columns = tuple(dict.fromkeys([*self._variables.values(), *(self._row_keys or {}).values()]))
+
+        if not self.columns and (braced := set(re.findall(r"\{(\w+)\}", source)) & set(table.names)):
+            raise JobError(f"a column needs two braces, as in {{{{ {min(braced)} }}}}.")
+        for literal in tree.find_all(nodes.TemplateData):
+            literal.data = mark(literal.data)
+        self._template = _compile(environment, tree)
+
+    def render(self, row: Mapping[str, Any]) -> str:
+        """`row` has at least `columns`. Raises whatever the template's own expressions raise."""
+        variables = {name: for_template(row[column]) for name, column in self._variables.items()}
+        if self._row_keys is not None:
+            variables["row"] = for_template({key: row[column] for key, column in self._row_keys.items()})
+        return self._template.render(variables | self._constants)
+
+
+def render_params(source: str, params: Mapping[str, Any]) -> str:
+    """Fill `{{ params.X }}` into a path."""
+    if "{{" not in source and "{%" not in source:
+        return source
+    environment = _Environment()
+    tree = _parse(environment, source)
+    if others := _variables(tree) - {"params"}:
+        raise JobError(f"only parameters can be used here. Write {{{{ params.{min(others)} }}}}.")
+    _check_params(_keys_of(tree, "params")[0], params)
+    template = _compile(environment, tree)
+    try:
+        return template.render(params=for_template(params))
+    except Exception as error:
+        raise JobError(f"cannot fill in `{source}`: {error}.") from error
+
+
+def find_column(table: pa.Schema, name: str) -> str:
+    column = match_column(table, name)
+    if column is None:
+        raise JobError(f"the input has no column `{name}`. {suggest(name, table.names, 'columns')}")
+    return column
+
+
+def _parse(environment: _Environment, source: str) -> nodes.Template:
+    try:
+        return environment.parse(source)
+    except jinja2.TemplateSyntaxError as error:
+        spaced = re.search(r"\{\{\s*(\w+(?: \w+)+)\s*\}\}", source)
+        hint = f" A column with spaces in its name is {{{{ row['{spaced[1]}'] }}}}." if spaced else ""
+        raise JobError(
+            f"line {error.lineno} of the template: {str(error.message).rstrip('.')}.{hint}"
+        ) from error
+
+
+def _variables(tree: nodes.Template) -> set[str]:
+    """The free variables. A column may be named `range`, so Jinja's globals count unless called."""
+    assert tree.environment is not None
+    try:
+        names = meta.find_undeclared_variables(tree)
+    except jinja2.TemplateSyntaxError as error:
+        raise JobError(f"line {error.lineno} of the template: {error.message}") from error
+    called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+    stored = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+    used = {name.name for name in tree.find_all(nodes.Name)}
+    return names | ((used & set(tree.environment.globals)) - called - stored)
+
+
+def _compile(environment: _Environment, tree: nodes.Template) -> jinja2.Template:
+    if any(tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))):
+        raise JobError("a template cannot include other files. Put the text in the job.")
+    if private := [node.attr for node in tree.find_all(nodes.Getattr) if node.attr.startswith("__")]:
+        raise JobError(f"the template's sandbox does not allow `{private[0]}`.")
+    return environment.from_string(tree)
+
+
+def _keys_of(tree: nodes.Template, name: str) -> tuple[list[str], bool]:
+    """The constant keys looked up on a variable, and whether it is used in no other way."""
+    methods = [call.node for call in tree.find_all(nodes.Call)]
+    keys = []
+    for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
+        assert isinstance(node, nodes.Getattr | nodes.Getitem)
+        if not (isinstance(node.node, nodes.Name) and node.node.name == name) or node in methods:
+            continue
+        if isinstance(node, nodes.Getattr):
+            keys.append(node.attr)
+        elif isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
+            keys.append(node.arg.value)
+    return keys, len(keys) == sum(node.name == name for node in tree.find_all(nodes.Name))
+
+
+def _check_params(keys: list[str], params: Mapping[str, Any]) -> None:
+    for key in keys:
+        if params.get(key) is None:
+            raise JobError(
+                f"the parameter `{key}` has no value. Pass --param {key}=VALUE, or add it to `params`."
+            )
+
+
+def _check_fields(column: pa.Field, keys: list[str]) -> None:
+    if pa.types.is_struct(column.type):
+        fields = [field.name for field in column.type]
+        if unknown := [key for key in keys if key not in fields]:
+            hint = suggest(unknown[0], fields, "fields")
+            raise JobError(f"the column `{column.name}` has no field `{unknown[0]}`. {hint}")

@@ -1,0 +1,86 @@
+"""What a run has done so far, and in the end."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+Phase = Literal["starting", "planning", "loading", "generating", "publishing", "done"]
+
+
+@dataclass
+class Usage:
+    generated: int = 0
+    """Prompts that the model answered in this run."""
+    prompt_tokens: int = 0
+    """The tokens in those prompts, as a server would count them."""
+    computed_tokens: int = 0
+    """Every token that went through the model, answers' included."""
+    output_tokens: int = 0
+    forced_tokens: int = 0
+    """The output tokens that the grammar left no choice about."""
+    retries: int = 0
+
+    @property
+    def saved_share(self) -> float:
+        """Of the prompt and output tokens, the share that never went through the model."""
+        total = self.prompt_tokens + self.output_tokens
+        return max(0.0, 1 - self.computed_tokens / total) if total else 0.0
+
+
+@dataclass
+class Summary(Usage):
+    """The result of `batchgen.run`, and the object that `--json` prints. `summary["rows"]` works too."""
+
+    rows: int = 0
+    """Output rows: one for each input row and sample."""
+    reused: int = 0
+    """Answers that came from the state or from an identical row."""
+    remaining: int = 0
+    """Prompts that are still to be answered."""
+    ok: int = 0
+    truncated: int = 0
+    skipped: int = 0
+    errors: int = 0
+    error_rate: float = 0.0
+    """Of the rows not answered from the state, the share that failed or that the engine closed."""
+    load_seconds: float = 0.0
+    run_seconds: float = 0.0
+    kernels: str = "none"
+    precision: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    output: str | None = None
+    state: str | None = None
+    phase: Phase = "starting"
+    exit_code: int = 0
+    """3 when `error_rate` is above the job's `max_error_rate`."""
+
+    rows_done: int = field(default=0, repr=False)
+    _started: float = field(default_factory=time.monotonic, repr=False, compare=False)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Books the block's time as imports, weights and warm-up."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.load_seconds += time.monotonic() - start
+
+    def stop_clock(self) -> None:
+        self.run_seconds = self.elapsed - self.load_seconds
+
+    def as_dict(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+        return {"rows": self.rows} | {
+            k: round(v, 4) if isinstance(v, float) else v for k, v in values.items()
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        return self.as_dict()[name]

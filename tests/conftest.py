@@ -1,0 +1,47 @@
+import logging
+
+import pytest
+
+from tests.support.jobs import ROOT, Project
+from tests.support.models import write_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Keeps batchgen's own cache out of the user's, and leaves the downloaded models where they are."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """Undoes what a command run in this process did to the logger, so that `caplog` keeps working."""
+    yield
+    log = logging.getLogger("batchgen")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The folder of the real SmolLM2-135M-Instruct. Tests that use it are marked slow."""
+    from batchgen.checkpoint import find_checkpoint
+    from batchgen.job import ModelSpec
+
+    checkpoint = find_checkpoint(ModelSpec(name="HuggingFaceTB/SmolLM2-135M-Instruct"), ROOT)
+    checkpoint.weight_files()
+    return checkpoint.folder
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return Project(tmp_path, tiny_model)
