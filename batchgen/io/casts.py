@@ -1,0 +1,84 @@
+"""The `types` option: giving an input column the type that the job asks for."""
+
+import re
+from collections.abc import Callable, Mapping
+
+import pyarrow as pa
+
+from batchgen.errors import JobError
+from batchgen.io.columns import match_name
+
+_NAMES = {
+    "text": pa.string(),
+    "varchar": pa.string(),
+    "integer": pa.int64(),
+    "int": pa.int64(),
+    "bigint": pa.int64(),
+    "number": pa.float64(),
+    "float": pa.float64(),
+    "date": pa.date32(),
+    "time": pa.time64("us"),
+    "timestamp": pa.timestamp("us"),
+    "timestamptz": pa.timestamp("us", "UTC"),
+}
+_FAILURES = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
+
+
+def parse_types(types: Mapping[str, str] | None) -> dict[str, pa.DataType]:
+    return {column: _parse(column, text) for column, text in (types or {}).items()}
+
+
+def _parse(column: str, text: str) -> pa.DataType:
+    name = text.strip().lower()
+    try:
+        if decimal := re.fullmatch(r"decimal\(\s*(\d+)\s*,\s*(\d+)\s*\)", name):
+            return pa.decimal128(int(decimal[1]), int(decimal[2]))
+        return _NAMES[name] if name in _NAMES else pa.type_for_alias(name)
+    except ValueError:
+        raise JobError(
+            f"`types`: {text!r}, for the column {column!r}, is not a type. Use string, integer, number,"
+            " boolean, date, time, timestamp, timestamptz or decimal(P,S) with P up to 38."
+        ) from None
+
+
+def retyped(schema: pa.Schema, types: Mapping[str, pa.DataType]) -> pa.Schema:
+    wanted = {match_name(schema.names, name): type_ for name, type_ in types.items()}
+    return pa.schema(field.with_type(wanted.get(field.name, field.type)) for field in schema)
+
+
+def cast(values: pa.Array, type_: pa.DataType, column: str, where: Callable[[int], str]) -> pa.Array:
+    """`values` as `type_`, or an error that gives the first value that does not fit and its place."""
+    if values.type == type_:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), type_)
+    if pa.types.is_string(values.type) and (pa.types.is_primitive(type_) or pa.types.is_decimal(type_)):
+        values = _trimmed(values)
+    try:
+        return _convert(values, type_)
+    except _FAILURES as error:
+        row = next((row for row in range(len(values)) if not _fits(values.slice(row, 1), type_)), 0)
+        raise JobError(
+            f"{where(row)}: {str(values[row])[:80]!r} in the column {column!r} cannot be read as {type_}."
+            " Correct the value, or give the column another type in `types`."
+        ) from error
+
+
+def _trimmed(values: pa.Array) -> pa.Array:
+    return pa.array([(text or "").strip() or None for text in values.to_pylist()], pa.string())
+
+
+def _convert(values: pa.Array, type_: pa.DataType) -> pa.Array:
+    if pa.types.is_time(type_) and pa.types.is_string(values.type):
+        # Arrow reads a time only as part of a timestamp.
+        stamps = pa.array([text and f"1970-01-01 {text}" for text in values.to_pylist()], pa.string())
+        values = stamps.cast(pa.timestamp(type_.unit))
+    return values.cast(type_)
+
+
+def _fits(value: pa.Array, type_: pa.DataType) -> bool:
+    try:
+        _convert(value, type_)
+    except _FAILURES:
+        return False
+    return True

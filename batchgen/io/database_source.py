@@ -1,0 +1,101 @@
+"""A DuckDB table or query, copied to a spill file so that the database is closed again at once."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from batchgen.errors import BatchgenError, JobError
+from batchgen.io.batches import Spool, first_rows, spool
+from batchgen.io.columns import distinct_names
+from batchgen.io.disk import file_stamp
+from batchgen.io.duck import Session, connect, identifier, literal, local_database, table_comment, table_sql
+from batchgen.io.duck_types import portable_field, travels_as_text
+from batchgen.io.listing import missing_file
+from batchgen.io.specs import InputSpec
+
+_MACHINE_FAULTS = ("No space left", "Could not write", "Out of Memory", "File too large")
+
+
+def snapshot(
+    spec: InputSpec, base: Path, params: Mapping[str, Any], scratch: Path, limit: int | None
+) -> Spool:
+    database = _existing(spec.database, base) if spec.database else None
+    try:
+        with connect(scratch, database, read_only=True) as db:
+            if spec.table is not None:
+                relation = _table(db, spec.table, database)
+            else:
+                db.run(f"SET SESSION file_search_path = {literal(str(base.absolute()))}")
+                relation = _query(db, spec.query or "", params)
+            return _copy(db, relation, scratch, limit)
+    except duckdb.Error as error:
+        if any(fault in str(error) for fault in _MACHINE_FAULTS):
+            raise BatchgenError(
+                f"Reading the input failed: {error}\nFree some space in {scratch}, or start the query with"
+                " `SET memory_limit = '4GB';`, and run again."
+            ) from error
+        raise JobError(f"The input's {'query' if spec.query else 'table'} failed: {error}") from error
+
+
+def table_identity(spec: InputSpec, base: Path) -> list[str | None] | None:
+    """None unless the input is a stored table: a view, like a query, can read anything."""
+    if spec.database is None or spec.table is None:
+        return None
+    database = _existing(spec.database, base)
+    with connect(None, database, read_only=True) as db:
+        if table_comment(db, spec.table) is None:
+            return None
+        return [str(database), file_stamp(database), file_stamp(database.with_name(f"{database.name}.wal"))]
+
+
+def _existing(written: str, base: Path) -> Path:
+    database = local_database(written, base)
+    if not database.exists():
+        raise missing_file(database)
+    return database
+
+
+def _table(db: Session, table: str, database: Path | None) -> duckdb.DuckDBPyRelation:
+    # With the catalog's name in front, a missing table is not taken for the name of a file.
+    [(catalog,)] = db.run("SELECT current_database()")
+    try:
+        return db.call(lambda: db.connection.sql(f"FROM {identifier(catalog)}.{table_sql(table)}"))
+    except duckdb.CatalogException as error:
+        rows = db.run("SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL")
+        names = [name if schema == "main" else f"{schema}.{name}" for schema, name in rows]
+        if table in names:
+            raise
+        listed = difflib.get_close_matches(table, names, n=10, cutoff=0)
+        raise JobError(
+            f"{database} has no table {table!r}. It has: {', '.join(listed) or 'none'}."
+        ) from error
+
+
+def _query(db: Session, query: str, params: Mapping[str, Any]) -> duckdb.DuckDBPyRelation:
+    """Runs any leading statements, such as SET or ATTACH, and returns the last one's rows."""
+    relation = None
+    for statement in db.connection.extract_statements(query):
+        if missing := sorted(set(statement.named_parameters) - set(params)):
+            raise JobError(
+                f"The query uses ${missing[0]}, which has no value."
+                f" Pass --param {missing[0]}=VALUE, or give it a default under `params`."
+            )
+        values = {name: params[name] for name in statement.named_parameters}
+        relation = db.relation(statement.query, values)
+    if relation is None:
+        raise JobError("The query gives no table. End it with a SELECT.")
+    return relation
+
+
+def _copy(db: Session, relation: duckdb.DuckDBPyRelation, scratch: Path, limit: int | None) -> Spool:
+    names, types = distinct_names(relation.columns), relation.types
+    columns = [f"#{n}::VARCHAR" if travels_as_text(type_) else f"#{n}" for n, type_ in enumerate(types, 1)]
+    projection = ", ".join(f"{column} AS c{n}" for n, column in enumerate(columns))
+    reader = db.call(lambda: relation.project(projection).to_arrow_reader(2048))
+    schema = pa.schema(map(portable_field, names, reader.schema.types, types))
+    batches = (batch.rename_columns(names).cast(schema) for batch in db.drain(reader))
+    return spool(scratch, schema, first_rows(batches, limit))

@@ -1,0 +1,38 @@
+"""Which format a file's name stands for."""
+
+from pathlib import PurePosixPath
+
+from batchgen.io.specs import InputFormat
+
+FORMATS: dict[str, InputFormat] = {
+    ".parquet": "parquet",
+    ".parq": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+}
+DATABASE_SUFFIXES = (".duckdb", ".ddb", ".db")
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+
+
+def compression_of(name: str) -> str | None:
+    return _COMPRESSIONS.get(PurePosixPath(name).suffix.lower())
+
+
+def suffix_of(name: str) -> str:
+    """The extension in lower case, without that of any compression."""
+    path = PurePosixPath(name.lower())
+    return PurePosixPath(path.stem).suffix if compression_of(name) else path.suffix
+
+
+def format_of(name: str) -> InputFormat | None:
+    return FORMATS.get(suffix_of(name))

@@ -1,0 +1,176 @@
+"""Which files an input's path names: one file, those in a folder, or those that match a glob."""
+
+import difflib
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from batchgen.errors import JobError
+from batchgen.io.files import InputFile, local_stamp, remote_stamp
+from batchgen.io.formats import format_of
+from batchgen.io.remote import SCHEME, is_remote, remote_error, s3
+from batchgen.io.specs import InputSpec
+
+_FAMILY = {"tsv": "csv", "jsonl": "json"}
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+@dataclass(frozen=True)
+class Listing:
+    kind: Literal["file", "folder", "glob"]
+    files: Sequence[InputFile]
+
+
+def list_files(spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
+    """At least one file, in the order of their paths."""
+    assert spec.path is not None
+    found = _remote(spec, spec.path) if is_remote(spec.path) else _local(spec.path, base)
+    # A remote path is compared in the form that Path gives it.
+    own = [str(path) if path.parts[:1] == ("s3:",) else os.path.realpath(path) for path in exclude]
+    files = sorted((file for file in found.files if not _within(file, own)), key=lambda file: file.path)
+    if found.files and not files:
+        raise JobError(f"{spec.path} holds only this job's own output or state. Write those somewhere else.")
+    if found.kind == "folder":
+        files = _tables_among(files, spec)
+    elif found.kind == "glob" and spec.format is None:
+        files = [file for file in files if format_of(file.path)] or files
+    if not files:
+        what = "matches no file" if found.kind == "glob" else "holds no Parquet, Arrow, CSV, TSV or JSON file"
+        where = "" if is_remote(spec.path) else f" Paths start from {base.absolute()}."
+        raise JobError(f"{spec.path} {what}.{where}")
+    return Listing(found.kind, files)
+
+
+def missing_file(path: Path) -> JobError:
+    names = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    close = difflib.get_close_matches(path.name, names, n=1, cutoff=0.75)
+    advice = f"Did you mean {close[0]}?" if close else "Paths start from the job file's folder."
+    return JobError(f"{path} does not exist. {advice}")
+
+
+def _local(written: str, base: Path) -> Listing:
+    path = base.absolute() / Path(written).expanduser()
+
+    def describe(names: Sequence[str]) -> list[InputFile]:
+        paths = (base.absolute() / name for name in names)
+        return [
+            InputFile(str(file), local_stamp(str(file)), name)
+            for name, file in zip(names, paths, strict=True)
+            if file.is_file()
+        ]
+
+    start = str(Path(written).expanduser())
+    try:
+        if path.is_file():
+            return Listing("file", describe([start]))
+        if path.is_dir():
+            return Listing("folder", describe(list(_walk(path, start))))
+        if path.exists():
+            raise JobError(f"{path} is not a regular file. The input is read twice, so save it to one first.")
+        if not _WILDCARD.search(written):
+            raise missing_file(path)
+        names = list[str]()
+        for name in glob.glob(start, root_dir=base, recursive=True):  # noqa: PTH207
+            if _is_match_visible(name, start):
+                names += _walk(base / name, name) if (base / name).is_dir() else [name]
+        return Listing("glob", describe(sorted({os.path.normpath(name) for name in names})))
+    except OSError as error:
+        raise JobError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
+def _walk(folder: Path, shown: str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    if (real := folder.resolve()) in above:
+        return
+    with os.scandir(folder) as entries:
+        children = [(entry.name, entry.is_dir()) for entry in entries]
+    _refuse_table_format([name for name, _ in children], shown)
+    for name, is_folder in children:
+        if not _is_hidden(name):
+            child = str(Path(shown) / name)
+            yield from _walk(folder / name, child, above | {real}) if is_folder else [child]
+
+
+def _remote(spec: InputSpec, written: str) -> Listing:
+    from pyarrow.fs import FileSelector
+
+    filesystem, path = s3(spec), written.removeprefix(SCHEME).rstrip("/")
+    root = path
+    try:
+        if wildcard := _WILDCARD.search(path):
+            root = path[: wildcard.start()].rpartition("/")[0]
+            if not root:
+                raise JobError(f"{written}: a bucket's name cannot hold a wildcard.")
+        elif stamp := remote_stamp(filesystem.get_file_info(path)):
+            return Listing("file", [InputFile(path, stamp, written, filesystem)])
+        infos = filesystem.get_file_info(FileSelector(root, recursive=True))
+    except FileNotFoundError:
+        raise JobError(f"{SCHEME}{root} does not exist. Check the bucket, the key and `endpoint`.") from None
+    except (OSError, ValueError) as error:
+        raise remote_error("list", written, error) from error
+    if not wildcard:
+        _refuse_table_format([info.path[len(root) + 1 :].partition("/")[0] for info in infos], written)
+    files = [
+        InputFile(info.path, stamp, SCHEME + info.path, filesystem)
+        for info in infos
+        if (stamp := remote_stamp(info))
+        and _matches(info.path.split("/"), path.split("/"))
+        and _is_match_visible(info.path, path)
+    ]
+    return Listing("glob" if wildcard else "folder", files)
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether the path, or a folder above it, matches."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _is_match_visible(path: str, pattern: str) -> bool:
+    spelled = [part for part in pattern.split("/") if _is_hidden(part)]
+    return all(
+        part in spelled or any(fnmatchcase(part, other) for other in spelled)
+        for part in path.split("/")
+        if _is_hidden(part)
+    )
+
+
+def _is_hidden(name: str) -> bool:
+    # Spark's markers start with "_", and Excel's lock files with "~$".
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+
+
+def _refuse_table_format(names: Sequence[str], folder: str) -> None:
+    if "_delta_log" in names:
+        raise JobError(
+            f"{folder} is a Delta Lake table, whose files also hold deleted rows. Export it to Parquet first."
+        )
+
+
+def _within(file: InputFile, folders: Sequence[str]) -> bool:
+    path = str(Path(file.name)) if file.remote else os.path.realpath(file.path)
+    return any(path == folder or path.startswith(folder + os.sep) for folder in folders)
+
+
+def _tables_among(files: Sequence[InputFile], spec: InputSpec) -> list[InputFile]:
+    families: dict[str, list[InputFile]] = {}
+    for file in files:
+        if found := format_of(file.path):
+            families.setdefault(_FAMILY.get(found, found), []).append(file)
+    if spec.format:
+        unknown = [file for file in files if not format_of(file.path)]
+        return families.get(_FAMILY.get(spec.format, spec.format)) or unknown
+    if len(families) > 1:
+        first, second = [group[0].shown for group in families.values()][:2]
+        raise JobError(
+            f"{spec.path} holds files of different formats, such as {first} and {second}."
+            " Choose with `format`, or with a glob such as FOLDER/*.parquet."
+        )
+    return next(iter(families.values()), [])

@@ -1,0 +1,81 @@
+"""Locks that the operating system releases when their holder dies, and the spill folders they guard."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from batchgen.errors import Unfinished
+from batchgen.io.disk import read_json, remove, write_json, writing
+
+
+@contextmanager
+def try_lock(path: Path) -> Iterator[bool]:
+    """Yields whether the lock was free, and holds it for the block if it was."""
+    lock = FileLock(path, thread_local=False)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(Timeout):
+            lock.acquire(blocking=False)
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+@contextmanager
+def exclusive(path: Path, what: str) -> Iterator[None]:
+    """Holds the lock, or raises Unfinished at once with the name of the process that does."""
+    card = path.with_suffix(".holder")
+    with try_lock(path) as held:
+        if not held:
+            raise Unfinished(f"{what} is in use by {_holder(card)}. Run again when it has finished.")
+        since = datetime.now().astimezone().isoformat(sep=" ", timespec="seconds")
+        write_json(card, {"pid": os.getpid(), "host": socket.gethostname(), "since": since})
+        try:
+            yield
+        finally:
+            remove(card)
+
+
+def _holder(card: Path) -> str:
+    holder = read_json(card)
+    if holder is None:
+        return "another batchgen process, which is just starting"
+    return f"batchgen process {holder.get('pid')} on {holder.get('host')}, since {holder.get('since')}"
+
+
+@contextmanager
+def private_folder(parent: Path) -> Iterator[Path]:
+    """A new folder in `parent` for the length of the block. Sweeps those whose owners died."""
+    folder = parent / f"{os.getpid()}-{secrets.token_hex(4)}"
+    lock = folder.with_suffix(".lock")
+    try:
+        # The lock comes before the folder, so a folder whose lock is free has no owner.
+        with try_lock(lock):
+            with writing(folder):
+                folder.mkdir(mode=0o700)
+                others = [other for other in parent.iterdir() if other != folder and other.is_dir()]
+            try:
+                for other in others:
+                    _sweep(other)
+                yield folder
+            finally:
+                remove(folder)
+    finally:
+        remove(lock)
+
+
+def _sweep(folder: Path) -> None:
+    lock = folder.with_suffix(".lock")
+    if lock.exists() and not os.access(lock, os.W_OK):
+        return  # another user's
+    with try_lock(lock) as abandoned:
+        if abandoned:
+            remove(folder)
+            remove(lock)
