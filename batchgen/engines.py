@@ -34,6 +34,8 @@ class RequestEngine(Protocol):
 
     def step(self) -> list[Completion]: ...
 
+    def cancel(self) -> None: ...
+
 
 EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], RequestEngine]
 

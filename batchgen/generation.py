@@ -63,6 +63,12 @@ class Generation:
         while self._attempts:
             yield self._step()
 
+    def cancel(self) -> None:
+        """Forget the prompts of an iteration that was left part-way, so that another can begin."""
+        if "engine" in vars(self):
+            self.engine.cancel()
+        self._attempts.clear()
+
     def _submit(self, prompt: Prompt, request: Request, guide: AnswerGuide, number: int) -> None:
         self.engine.submit(request)
         self._attempts[request] = _Attempt(prompt, guide, number)

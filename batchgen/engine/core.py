@@ -79,6 +79,12 @@ class Engine:
         finished, self._ready = self._ready, []
         return finished
 
+    def cancel(self) -> None:
+        """Drop every request. It is safe after any exception, and the cache keeps nothing."""
+        pool = self.scheduler.pool
+        self.scheduler = Scheduler(PagePool(pool.num_pages, pool.max_idle), self.scheduler.limits)
+        self._ready = []
+
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Answer all the requests, in the order that they finish."""
         remaining = iter(requests)

@@ -13,7 +13,7 @@ from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.models.config import ModelConfig
 from batchgen.engine.models.llama import Llama
 from batchgen.engine.models.weights import Weights
-from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
+from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.resources import core_limit, free_memory
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import Demand, EngineSettings, Precision
@@ -58,8 +58,7 @@ def start_engine(model: Llama, settings: EngineSettings, demand: Demand) -> Engi
     if settings.kv_cache is not None and settings.kv_cache < page_bytes:
         raise JobError(f"`engine.kv_cache` holds less than one page of {page_bytes:,} bytes. Try 2GB.")
     num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
-    # Sorted prompts can share only with their predecessor, whose pages are the newest to fall idle.
-    pool = PagePool(num_pages, max_idle=2 * pages_for(demand.longest))
+    pool = PagePool(num_pages, demand.idle_pages)
     return Engine(
         model, pool, Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes)
     )

@@ -56,7 +56,7 @@ class PagePool:
 
     def __init__(self, num_pages: int, max_idle: int | None = None) -> None:
         self.num_pages = num_pages
-        self._max_idle = num_pages if max_idle is None else max_idle
+        self.max_idle = num_pages if max_idle is None else max_idle
         self._root = Page(number=num_pages)
         self._num_created = 0
         self._free: list[Page] = []
@@ -117,7 +117,7 @@ class PagePool:
                 self._free.append(page)
             elif page.users == 0:
                 self._idle[page] = None
-        while len(self._idle) > self._max_idle:
+        while len(self._idle) > self.max_idle:
             self._evict()
 
     def forget(self) -> None:

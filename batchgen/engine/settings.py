@@ -1,5 +1,6 @@
 """What a user may set about the engine, and what a plan tells it. Loads no torch."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,8 @@ from batchgen.engine.pages import pages_for
 from batchgen.errors import JobError
 
 Precision = Literal["auto", "bfloat16", "float32"]
+
+UNPLANNED_IDLE_TOKENS = 32_768
 
 
 class EngineSettings(BaseModel):
@@ -44,9 +47,23 @@ class Demand:
     requests: int
     longest: int  # tokens in a prompt and its answer
     shared: int  # leading tokens that all have in common
+    planned: bool = True  # False when later requests may come back to any earlier prefix, as in SQL
+
+    @classmethod
+    def unplanned(cls, context_length: int) -> "Demand":
+        return cls(sys.maxsize, context_length, 0, planned=False)
+
+    @property
+    def idle_pages(self) -> int:
+        """How many pages to keep for their prefixes alone.
+
+        Sorted prompts can share only with their predecessor, whose pages are the newest to fall idle.
+        """
+        return 2 * pages_for(self.longest) if self.planned else pages_for(UNPLANNED_IDLE_TOKENS)
 
     def pages(self, settings: EngineSettings) -> int:
         """Enough that no sequence ever waits for a page."""
         shared = self.shared if settings.share_prefixes else 0
         each = pages_for(self.longest - shared) + 3  # a copied page, its source, and the scheduler's spare
-        return pages_for(shared) + min(self.requests, settings.max_sequences) * each
+        idle = 0 if self.planned else self.idle_pages
+        return pages_for(shared) + min(self.requests, settings.max_sequences) * each + idle

@@ -1,0 +1,36 @@
+"""One compiled build of csrc/, called through ctypes, which lets other threads run meanwhile."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchgen.engine.kernels.builds import build_path
+
+
+class Library:
+    def __init__(self, build: str) -> None:
+        self.build = build
+        self._symbols = ctypes.CDLL(build_path(build))
+
+    def constant(self, name: str) -> int:
+        return int(self._symbols[name]())
+
+    def function(self, name: str, *dtypes: torch.dtype) -> Callable[[Any], None]:
+        symbol = self._symbols["_".join([name, *(str(dtype).removeprefix("torch.") for dtype in dtypes)])]
+        symbol.restype = None
+        return lambda arguments: symbol(ctypes.byref(arguments), torch.get_num_threads())
+
+
+def arguments(pointers: str, sizes: str, floats: str = "") -> type[ctypes.Structure]:
+    """The mirror of a struct in csrc/."""
+    kinds = ((pointers, ctypes.c_void_p), (sizes, ctypes.c_int64), (floats, ctypes.c_float))
+    fields = [(name, kind) for names, kind in kinds for name in names.split()]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
+def address(tensor: Tensor, dtype: torch.dtype) -> int:
+    assert tensor.dtype == dtype and tensor.is_contiguous()
+    return tensor.data_ptr()

@@ -1,0 +1,1 @@
+"""Thin layers over the runner and the engine. Nothing below imports them."""

@@ -1,0 +1,77 @@
+"""The most rows a second that a job could reach here if matrix products were its only cost."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.native import NativeKernels
+from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
+from batchgen.engine.models.config import ModelConfig
+
+ROWS = 256
+Product = Callable[[Tensor], Tensor]
+
+
+def layer_flops(config: ModelConfig) -> int:
+    """For one token."""
+    return 2 * config.num_layers * sum(outputs * inputs for outputs, inputs in config.layer_shapes)
+
+
+class MatrixRates:
+    """Passes through all of a model's layer matrices at 256 rows, in each way that this machine has.
+
+    Packed bf16 is the fastest where the processor has bf16 instructions. Elsewhere it is emulated and would
+    set a ceiling that is too easy, so the fastest way counts.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._flops = layer_flops(config) * ROWS
+        shapes = config.layer_shapes * config.num_layers
+        weights = [torch.randn(shape).bfloat16() for shape in shapes]
+        ways: dict[str, tuple[torch.dtype, Callable[[Tensor], Product]]] = {
+            "torch float32": (torch.float32, _torch_product)
+        }
+        if has_onednn_bf16():
+            ways["packed bf16"] = torch.bfloat16, lambda weight: OneDnnLinear(weight, None)
+        if builds := usable_builds():
+            ways["native float32"] = (
+                torch.float32,
+                partial(_native_product, NativeKernels(builds[-1], torch.float32)),
+            )
+        self._passes = {
+            name: [(make(weight), inputs[weight.shape[1]]) for weight in weights]
+            for name, (dtype, make) in ways.items()
+            for inputs in [{depth: torch.randn(ROWS, depth).to(dtype) for _, depth in config.layer_shapes}]
+        }
+        first = {name: self._rate(name, 2) for name in self._passes}
+        self._passes = {
+            name: way for name, way in self._passes.items() if first[name] > max(first.values()) / 2
+        }
+
+    def measure(self, passes: int = 5) -> dict[str, float]:
+        """FLOP/s, as the median of `passes`."""
+        return {name: self._rate(name, passes) for name in self._passes}
+
+    def _rate(self, name: str, passes: int) -> float:
+        seconds = []
+        with torch.inference_mode():
+            for _ in range(passes):
+                start = time.perf_counter()
+                for product, x in self._passes[name]:
+                    product(x)
+                seconds.append(time.perf_counter() - start)
+        return self._flops / statistics.median_low(seconds)
+
+
+def _torch_product(weight: Tensor) -> Product:
+    wide = weight.float()
+    return lambda x: torch.nn.functional.linear(x, wide)
+
+
+def _native_product(kernels: NativeKernels, weight: Tensor) -> Product:
+    return kernels.linear(weight, None)

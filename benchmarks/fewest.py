@@ -1,0 +1,32 @@
+"""The fewest tokens that a finished job needed, from its answers and not from the engine's count."""
+
+from batchgen.engine.sequence import Sequence
+from batchgen.forecast import make_plan
+from batchgen.generation import Prompt, tokenize
+from batchgen.job import Job
+from batchgen.workspace import open_workspace
+
+
+def fewest_tokens(job: Job, rows: int | None) -> int:
+    """Its prompts' trie, plus the output tokens that a later choice depends on."""
+    total = make_plan(job, limit=rows).unique_prompt_tokens
+    with open_workspace(job, limit=rows) as work, work.schedule() as schedule:
+        prompts = [prompt for prompt in schedule.distinct() if not prompt.failed]
+        answers = work.store.lookup([prompt.key for prompt in prompts])
+    for prompt, tokens in tokenize(prompts):
+        total += _before_last_choice(prompt, tokens, (answers[prompt.key].text or "").encode())
+    return total
+
+
+def _before_last_choice(prompt: Prompt, tokens: list[int], answer: bytes) -> int:
+    vocabulary = prompt.question.model.vocabulary
+    sequence, needed = Sequence(prompt.question.request(tokens, prompt.sample)[0]), 0
+    while not sequence.finished:
+        needed = sequence.num_output
+        rest = answer[len(vocabulary.decode(sequence.tokens[len(tokens) :])) :]
+        splits = (vocabulary.encode(rest[:size])[0] for size in range(min(len(rest), 32), 0, -1))
+        token = next((t for t in splits if int(sequence.mask[t >> 5]) >> (t & 31) & 1), None)
+        if token is None:
+            break
+        sequence.choose(token)
+    return needed

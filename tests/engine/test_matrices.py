@@ -1,0 +1,49 @@
+"""The native matrix products, in every build that this machine can run."""
+
+import itertools
+
+import pytest
+import torch
+
+from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.native import NativeKernels
+
+CASES = list(itertools.product(usable_builds(), [torch.float32, torch.bfloat16]))
+
+
+@pytest.fixture(params=CASES, ids=str)
+def kernels(request):
+    torch.manual_seed(0)
+    return NativeKernels(*request.param)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 1), (7, 30, 65), (200, 64, 130), (13, 1700, 40), (0, 8, 8)], ids=str
+)
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_products_match_float64(kernels, shape, stored):
+    rows, depth, columns = shape
+    x = torch.randn(rows, depth).to(kernels.dtype)
+    weight, bias = (torch.randn(columns, depth) / depth**0.5).to(stored), torch.randn(columns)
+    tolerance = 2e-5 if kernels.dtype == torch.float32 else 4e-2
+    for offset in (None, bias):
+        expected = x.double() @ weight.double().T + (0 if offset is None else offset)
+        actual = kernels.linear(weight, offset)(x)
+        assert actual.dtype == kernels.dtype and actual.is_contiguous()
+        torch.testing.assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_row_comes_out_the_same_in_any_batch(kernels):
+    linear, x = (
+        kernels.linear(torch.randn(150, 896).bfloat16(), None),
+        torch.randn(211, 896).to(kernels.dtype),
+    )
+    whole = linear(x)
+    for start, stop in [(0, 1), (5, 7), (100, 133), (3, 211)]:
+        assert torch.equal(linear(x[start:stop].clone()), whole[start:stop])
+
+
+def test_a_restricted_head_gives_the_full_heads_bits(kernels):
+    head, x = kernels.output_head(torch.randn(333, 64).bfloat16()), torch.randn(9, 64).to(kernels.dtype)
+    tokens = torch.tensor([0, 5, 63, 64, 200, 332])
+    assert torch.equal(head(x, tokens), head(x, None)[:, tokens])
