@@ -9,7 +9,7 @@ from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.language_model import LanguageModel
 
 if TYPE_CHECKING:
-    from batchgen.engine.models.llama import Llama
+    from batchgen.engine.models.interface import BuiltModel
 
 
 class RequestEngine(Protocol):
@@ -40,14 +40,13 @@ class RequestEngine(Protocol):
 EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], RequestEngine]
 
 # The last model's weights stay loaded, so that a notebook or a SQL session pays for them once.
-_loaded: dict[tuple[str, str, str], "Llama"] = {}
+_loaded: dict[tuple[str, str, str], "BuiltModel"] = {}
 _loading = threading.Lock()
 
 
 def start_local_engine(
     model: LanguageModel, precision: Precision, settings: EngineSettings, demand: Demand
 ) -> RequestEngine:
-    files = model.checkpoint.weight_files()
     from batchgen.engine import loader
 
     with _loading:
@@ -55,5 +54,5 @@ def start_local_engine(
         key = (model.identity, precision, settings.kernels)
         if key not in _loaded:
             _loaded.clear()
-            _loaded[key] = loader.load_model(model.config, files, settings, precision)
+            _loaded[key] = loader.load_model(model.source, settings, precision)
         return loader.start_engine(_loaded[key], settings, demand)

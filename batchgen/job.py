@@ -70,6 +70,9 @@ class ModelSpec(Section):
     name: PathText
     revision: str | None = None
     dtype: Precision = "auto"
+    adapter: PathText | None = None
+    trust_remote_code: bool = False
+    long_context: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -15,8 +15,6 @@ UNSUPPORTED: set[Location] = {
     ("calibrate",),
     ("cluster",),
     ("model", "quantize"),
-    ("model", "adapter"),
-    ("model", "trust_remote_code"),
     ("engine", "speculate"),
     ("engine", "tensor_parallel"),
 }

@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.checkpoint import Checkpoint, find_checkpoint
-from batchgen.engine.models.config import ModelConfig
+from batchgen.engine.models.architecture import read_config
+from batchgen.engine.models.config import ModelConfig, ModelSource
+from batchgen.errors import JobError
 from batchgen.grammar import Vocabulary
 from batchgen.job import ModelSpec
 from batchgen.prompts.tokenizer import PromptTokenizer
@@ -19,7 +21,11 @@ class LanguageModel:
 
     @cached_property
     def config(self) -> ModelConfig:
-        return ModelConfig.parse(self.checkpoint.json("config.json"))
+        return read_config(self.checkpoint.json("config.json"), self.checkpoint.folder)
+
+    @property
+    def source(self) -> ModelSource:
+        return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files)
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -65,7 +71,9 @@ class LanguageModel:
 
 def find_model(spec: ModelSpec, base: Path, pinned: str | None = None) -> LanguageModel:
     checkpoint = find_checkpoint(spec, base, pinned)
-    ModelConfig.parse(checkpoint.json("config.json"))  # refuse an architecture before reading its weights
+    read_config(checkpoint.json("config.json"), checkpoint.folder)  # refuse before reading the weights
+    if spec.adapter:
+        raise JobError("`adapter` is not supported in this version of batchgen. Remove it.")
     return _remembered(checkpoint, checkpoint.identity())
 
 

@@ -11,13 +11,13 @@ from torch import Tensor
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
-from batchgen.engine.models.config import ModelConfig
+from batchgen.engine.models.config import DecoderConfig
 
 ROWS = 256
 Product = Callable[[Tensor], Tensor]
 
 
-def layer_flops(config: ModelConfig) -> int:
+def layer_flops(config: DecoderConfig) -> int:
     """For one token."""
     return 2 * config.num_layers * sum(outputs * inputs for outputs, inputs in config.layer_shapes)
 
@@ -29,7 +29,7 @@ class MatrixRates:
     set a ceiling that is too easy, so the fastest way counts.
     """
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: DecoderConfig) -> None:
         self._flops = layer_flops(config) * ROWS
         shapes = config.layer_shapes * config.num_layers
         weights = [torch.randn(shape).bfloat16() for shape in shapes]

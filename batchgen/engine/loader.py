@@ -1,8 +1,6 @@
 """Builds a model and an engine that suit this machine."""
 
 import logging
-from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -10,9 +8,9 @@ from batchgen.engine.core import Engine
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.models.config import ModelConfig
-from batchgen.engine.models.llama import Llama
-from batchgen.engine.models.weights import Weights
+from batchgen.engine.models.build import build_model
+from batchgen.engine.models.config import ModelSource
+from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.resources import core_limit, free_memory
 from batchgen.engine.scheduler import Limits
@@ -45,15 +43,12 @@ def use_threads(settings: EngineSettings) -> None:
     torch.set_num_threads(settings.threads or min(_TORCH_THREADS, core_limit() or _TORCH_THREADS))
 
 
-def load_model(
-    config: ModelConfig, files: Sequence[Path], settings: EngineSettings, precision: Precision
-) -> Llama:
-    with torch.inference_mode():
-        return Llama(config, Weights(files), choose_kernels(settings, precision))
+def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
+    return build_model(source, choose_kernels(settings, precision))
 
 
-def start_engine(model: Llama, settings: EngineSettings, demand: Demand) -> Engine:
-    page_bytes = PAGE_SIZE * model.config.cache_values_per_token * model.kernels.dtype.itemsize
+def start_engine(model: BuiltModel, settings: EngineSettings, demand: Demand) -> Engine:
+    page_bytes = PAGE_SIZE * model.cache_bytes_per_token
     allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
     if settings.kv_cache is not None and settings.kv_cache < page_bytes:
         raise JobError(f"`engine.kv_cache` holds less than one page of {page_bytes:,} bytes. Try 2GB.")

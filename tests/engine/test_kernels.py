@@ -8,7 +8,7 @@ import torch
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.builds import usable_builds
-from batchgen.engine.kernels.interface import Heads
+from batchgen.engine.kernels.interface import HeadNorm, Heads
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.pages import PagePool
@@ -44,8 +44,10 @@ def test_norm_and_activation(pair, width):
     normed = [each.add_rms_norm(x, own, weight, 1e-5) for each, own in zip(pair, residuals, strict=True)]
     assert_close(*normed, native.dtype)
     assert torch.equal(*residuals)
-    extreme = torch.cat([x, x * 100])
-    assert_close(native.silu_mul(extreme), reference.silu_mul(extreme), native.dtype)
+    assert_close(*(each.rms_norm(x, weight, 1e-5) for each in pair), native.dtype)
+    extreme = torch.cat([x, x * torch.where(torch.arange(width) < width // 2, 100, 1)])
+    for activation in ("silu", "gelu_tanh", "sigmoid"):
+        assert_close(native.gate(extreme, activation), reference.gate(extreme, activation), native.dtype)
 
 
 def ragged_steps(seed):
@@ -72,15 +74,43 @@ def ragged_steps(seed):
     "shape", [(9, 3, 64), (4, 4, 128), (8, 1, 32), (7, 1, 80), (2, 1, 256), (4, 2, 96), (2, 2, 6)], ids=str
 )
 def test_attention_on_ragged_batches_with_poisoned_pages(pair, shape):
-    heads, dtype = Heads(*shape, scale=shape[2] ** -0.5), pair[0].dtype
+    check_attention(pair, Heads(*shape, scale=shape[2] ** -0.5), rotary_dim=shape[2])
+
+
+@pytest.mark.parametrize(
+    ("features", "rotary_dim"),
+    [
+        ("window=1", 40),
+        ("window=21", 40),
+        ("window=64", 0),
+        ("window=100 sinks", 40),
+        ("softcap", 10),
+        ("norm", 36),
+        ("window=70 softcap norm sinks", 0),
+    ],
+)
+def test_attention_variants(pair, features, rotary_dim):
+    named = dict(word.partition("=")[::2] for word in features.split())
+    heads = Heads(
+        *(6, 2, 40, 0.2),
+        window=int(named["window"]) if "window" in named else None,
+        softcap=1.5 if "softcap" in named else None,
+        norm=HeadNorm(torch.rand(40) + 0.5, torch.rand(40) + 0.5, 1e-2) if "norm" in named else None,
+        sinks=torch.tensor([-200.0, -1, 0, 2, 5, 200]) if "sinks" in named else None,
+    )
+    check_attention(pair, heads, rotary_dim)
+
+
+def check_attention(pair, heads, rotary_dim):
+    dtype = pair[0].dtype
     layers = [kernels.attention(heads, 90) for kernels in pair]
     for layer in layers:
         layer.keys.fill_(torch.nan)
         layer.values.fill_(torch.nan)
-    for number, batch in enumerate(ragged_steps(sum(shape))):
+    for number, batch in enumerate(ragged_steps(heads.query + heads.dim + rotary_dim)):
         count = len(batch.tokens)
         qkv = torch.randn(count, (heads.query + 2 * heads.key_value) * heads.dim).to(dtype)
-        angles = torch.rand(count, heads.dim // 2) * 6
-        rotation = torch.cat([angles.cos(), angles.sin()], dim=1)
+        angles = torch.rand(count, rotary_dim // 2) * 6
+        rotation = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary_dim else None
         queries = batch.choosers if number % 3 == 2 else torch.arange(count, dtype=torch.int32)
         assert_close(*(layer(qkv, rotation, batch, queries) for layer in layers), dtype)

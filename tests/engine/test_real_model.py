@@ -1,17 +1,16 @@
 """The engine against transformers, on SmolLM2-135M-Instruct in float32."""
 
-import json
-
 import pytest
 import torch
 
 from batchgen.engine.core import Engine
 from batchgen.engine.loader import load_model
-from batchgen.engine.models.config import ModelConfig
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import EngineSettings
+from batchgen.job import ModelSpec
+from batchgen.language_model import find_model
 from tests.support.guides import FreeGuide
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
@@ -49,8 +48,8 @@ def oracle(smol):
 
 
 def load(smol, kernels):
-    config = ModelConfig.parse(json.loads((smol / "config.json").read_text()))
-    return load_model(config, [smol / "model.safetensors"], EngineSettings(kernels=kernels), "float32")
+    source = find_model(ModelSpec(name=smol), smol).source
+    return load_model(source, EngineSettings(kernels=kernels), "float32")
 
 
 @pytest.fixture(scope="module")

@@ -1,20 +1,41 @@
-"""What a set of kernels offers. Activations are [tokens, width] in the set's `dtype`."""
+"""What a set of kernels offers. Activations are [tokens, width], in the set's `dtype` and on its `device`.
+
+Whatever builds a layer (`linear`, `output_head`, `attention`) takes its weights on any device. Every
+tensor given to a call is already on the set's device.
+"""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
 
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
+class HeadNorm:
+    """RMS norm of each query head and each key head, before the rotation. Weights are float32 [dim]."""
+
+    query: Tensor
+    key: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
 class Heads:
+    """One layer's attention. Layers of one model may differ in any of this."""
+
     query: int
     key_value: int
     dim: int
     scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None  # a scaled score s becomes softcap * tanh(s / softcap)
+    norm: HeadNorm | None = None
+    sinks: Tensor | None = None  # float32 [query]: one more score in each softmax, unscaled and with no value
 
 
 class Linear(Protocol):
@@ -29,17 +50,22 @@ class OutputHead(Protocol):
 class PagedAttention(Protocol):
     """One layer's attention, together with its pages."""
 
-    def __call__(self, qkv: Tensor, rotation: Tensor, batch: Batch, queries: Tensor) -> Tensor:
-        """Rotate, store the keys and values, make the batch's copies, and then attend.
+    def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
+        """Normalise, rotate, store the keys and values, make the batch's copies, and then attend.
 
-        `qkv` is [T, (query + 2 * key_value) * dim]. `rotation` is float32 [T, dim]: the cosines, then
-        the sines. The result is [len(queries), query * dim], for the tokens that `queries` lists.
+        `qkv` is [T, (query + 2 * key_value) * dim]. `rotation` is float32 [T, R]: R / 2 cosines, then
+        R / 2 sines. It turns the pairs (i, i + R / 2) of each head and leaves the values from R on as
+        they are. The result is [len(queries), query * dim], for the tokens that `queries` lists.
         """
 
 
 class Kernels(Protocol):
     name: str
     dtype: torch.dtype
+    device: torch.device
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        """What `linear` keeps for each value of a matrix that the checkpoint has as `stored`."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear: ...
 
@@ -50,5 +76,8 @@ class Kernels(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalised sum. Both it and `weight` are float32."""
 
-    def silu_mul(self, x: Tensor) -> Tensor:
-        """SiLU of the left half of `x`, times the right half."""
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """`weight` is float32."""
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """The activation of the left half of `x`, times the right half."""

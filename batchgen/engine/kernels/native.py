@@ -1,10 +1,12 @@
 """The fused C++ kernels in csrc/."""
 
+from typing import get_args
+
 import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Heads, Linear, OutputHead, PagedAttention
+from batchgen.engine.kernels.interface import Activation, Heads, Linear, OutputHead, PagedAttention
 from batchgen.engine.kernels.library import Library, address, arguments
 from batchgen.engine.kernels.matrices import Matrices
 from batchgen.engine.pages import PAGE_SIZE
@@ -13,22 +15,29 @@ WIDEST_VECTOR = 16  # floats; the cache pads a head to a multiple of this
 
 
 _AddRmsNorm = arguments("x residual weight out", "rows width", "epsilon")
-_SiluMul = arguments("x out", "rows width")
+_Gate = arguments("x out", "rows width activation")
 _Attention = arguments(
-    "qkv out keys values rotation positions owners page_tables copies queries",
-    "tokens num_queries num_copies table_width pages heads kv_heads dim padded_dim",
-    "scale",
+    "qkv out keys values rotation positions owners page_tables copies queries query_norm key_norm sinks",
+    "tokens num_queries num_copies table_width rotary_dim pages heads kv_heads dim padded_dim window",
+    "scale softcap epsilon",
 )
+_ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
+_NO_WINDOW = 2**31 - 1
 
 
 class NativeKernels:
+    device = torch.device("cpu")
+
     def __init__(self, build: str, dtype: torch.dtype) -> None:
         self.name = f"cpu-{build}"
         self.dtype = dtype
         self.library = Library(build)
         self._matrices = Matrices(self.library, dtype)
         self._add_rms_norm = self.library.function("add_rms_norm", dtype)
-        self._silu_mul = self.library.function("silu_mul", dtype)
+        self._gate = self.library.function("gate", dtype)
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return min(self.dtype.itemsize, 2 if stored == torch.bfloat16 else 4)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self._matrices.linear(weight, bias)
@@ -45,9 +54,15 @@ class NativeKernels:
         self._add_rms_norm(_AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
         return out
 
-    def silu_mul(self, x: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = torch.empty_like(x)
+        pointers = address(x, self.dtype), None, address(weight, torch.float32)
+        self._add_rms_norm(_AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
+        return out
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty(x.shape[0], x.shape[1] // 2)
-        self._silu_mul(_SiluMul(address(x, self.dtype), out.data_ptr(), *out.shape))
+        self._gate(_Gate(address(x, self.dtype), out.data_ptr(), *out.shape, _ACTIVATIONS.index(activation)))
         return out
 
 
@@ -58,18 +73,25 @@ class NativeAttention:
         # Left uninitialised, so that a page takes memory only once it is used.
         self.keys = torch.empty(heads.key_value, num_pages, PAGE_SIZE * padded_dim, dtype=kernels.dtype)
         self.values = torch.empty_like(self.keys)
-        self._shape = (num_pages, heads.query, heads.key_value, heads.dim, padded_dim, heads.scale)
+        norms = (heads.norm.query, heads.norm.key) if heads.norm else (None, None)
+        self._weights = [None if x is None else address(x, torch.float32) for x in (*norms, heads.sinks)]
+        self._shape = (
+            *(num_pages, heads.query, heads.key_value, heads.dim, padded_dim, heads.window or _NO_WINDOW),
+            *(heads.scale, heads.softcap or 0.0, heads.norm.epsilon if heads.norm else 0.0),
+        )
         self._attend = kernels.library.function("attention", kernels.dtype)
 
-    def __call__(self, qkv: Tensor, rotation: Tensor, batch: Batch, queries: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         out = qkv.new_empty(queries.shape[0], self.heads.query * self.heads.dim)
         indices = (batch.positions, batch.owners, batch.page_tables, batch.copies, queries)
         call = _Attention(
             *(address(tensor, self.keys.dtype) for tensor in (qkv, out, self.keys, self.values)),
-            address(rotation, torch.float32),
+            None if rotation is None else address(rotation, torch.float32),
             *(address(tensor, torch.int32) for tensor in indices),
+            *self._weights,
             *(tensor.shape[0] for tensor in (qkv, queries, batch.copies)),
             batch.page_tables.shape[1],
+            0 if rotation is None else rotation.shape[1],
             *self._shape,
         )
         self._attend(call)

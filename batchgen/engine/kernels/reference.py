@@ -1,5 +1,9 @@
-"""The kernels in plain torch: the oracle for tests, and the fallback where nothing else runs."""
+"""The kernels in plain torch: the oracle for tests, and the fallback on any device that torch has.
 
+Its attention reads the batch's layout on the host, so it cannot be captured in a CUDA graph.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,34 +11,47 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Heads, Linear, OutputHead, PagedAttention
+from batchgen.engine.kernels.interface import Activation, Heads, Linear, OutputHead, PagedAttention
 from batchgen.engine.pages import PAGE_SIZE, pages_for
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 
 
 class ReferenceKernels:
     name = "reference"
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = dtype
+        self.device = torch.device(device)
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return self.dtype.itemsize
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        weight = weight.to(self.dtype)
-        bias = None if bias is None else bias.to(self.dtype)
+        weight = weight.to(self.device, self.dtype)
+        bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: functional.linear(x, weight, bias)
 
     def output_head(self, weight: Tensor) -> OutputHead:
-        return partial(_logits, weight.to(self.dtype))
+        return partial(_logits, weight.to(self.device, self.dtype))
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
-        return ReferenceAttention(heads, num_pages, self.dtype)
+        return ReferenceAttention(heads, num_pages, self.dtype, self.device)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         residual += x
         return functional.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
 
-    def silu_mul(self, x: Tensor) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return functional.rms_norm(x.float(), weight.shape, weight, epsilon).to(self.dtype)
+
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
         gate, value = x.float().chunk(2, dim=-1)
-        return (functional.silu(gate) * value).to(self.dtype)
+        return (_ACTIVATIONS[activation](gate) * value).to(self.dtype)
 
 
 def _logits(weight: Tensor, hidden: Tensor, tokens: Tensor | None) -> Tensor:
@@ -42,46 +59,63 @@ def _logits(weight: Tensor, hidden: Tensor, tokens: Tensor | None) -> Tensor:
 
 
 class ReferenceAttention:
-    def __init__(self, heads: Heads, num_pages: int, dtype: torch.dtype) -> None:
+    def __init__(self, heads: Heads, num_pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self.heads = heads
-        self.keys = torch.empty(num_pages, PAGE_SIZE, heads.key_value, heads.dim, dtype=dtype)
+        self.keys = torch.empty(num_pages, PAGE_SIZE, heads.key_value, heads.dim, dtype=dtype, device=device)
         self.values = torch.empty_like(self.keys)
+        self._norms = (heads.norm.query.to(device), heads.norm.key.to(device)) if heads.norm else (None, None)
+        self._sinks = None if heads.sinks is None else heads.sinks.to(device)
 
-    def __call__(self, qkv: Tensor, rotation: Tensor, batch: Batch, queries: Tensor) -> Tensor:
+    def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         heads = self.heads
         q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.key_value, heads.key_value], 1)
+        q, k = (self._prepare(x, norm, rotation) for x, norm in zip((q, k), self._norms, strict=True))
         pages = batch.page_tables[batch.owners, batch.positions // PAGE_SIZE]
         slots = batch.positions % PAGE_SIZE
-        self.keys[pages, slots] = _rotate(k, rotation)
+        self.keys[pages, slots] = k
         self.values[pages, slots] = v
         for source, target, count in batch.copies.tolist():
             self.keys[target, :count] = self.keys[source, :count]
             self.values[target, :count] = self.values[source, :count]
 
-        owners, counts = batch.owners[queries].unique_consecutive(return_counts=True)
+        owners, counts = batch.owners[queries].cpu().unique_consecutive(return_counts=True)
         if not len(owners):
             return qkv.new_empty(0, heads.query * heads.dim)
-        rotated = _rotate(q, rotation)[queries].split(counts.tolist())
-        positions = batch.positions[queries].split(counts.tolist())
-        sequences = zip(rotated, positions, batch.page_tables[owners], strict=True)
+        sizes, positions = counts.tolist(), batch.positions[queries]
+        lengths = (positions.cpu()[counts.cumsum(0) - 1] + 1).tolist()
+        tables = batch.page_tables[owners.to(qkv.device)]
+        sequences = zip(q[queries].split(sizes), positions.split(sizes), tables, lengths, strict=True)
         return torch.cat([self._attend(*sequence) for sequence in sequences])
 
-    def _attend(self, q: Tensor, positions: Tensor, page_table: Tensor) -> Tensor:
-        length = int(positions[-1]) + 1
-        pages = page_table[: pages_for(length)]
-        k, v = (cache[pages].flatten(0, 1)[:length] for cache in (self.keys, self.values))
-        attended = functional.scaled_dot_product_attention(
-            q.transpose(0, 1)[None],  # [1, heads, tokens, dim]
-            k.transpose(0, 1)[None],
-            v.transpose(0, 1)[None],
-            attn_mask=torch.arange(length) <= positions[:, None],
-            scale=self.heads.scale,
-            enable_gqa=True,
-        )
-        return attended[0].transpose(0, 1).flatten(1)
+    def _prepare(self, x: Tensor, norm: Tensor | None, rotation: Tensor | None) -> Tensor:
+        """[T, heads, dim], normalised and rotated."""
+        wide = x.float()
+        if self.heads.norm:
+            wide = functional.rms_norm(wide, x.shape[-1:], norm, self.heads.norm.epsilon)
+        if rotation is not None:
+            cosine, sine = rotation[:, None].chunk(2, dim=-1)
+            half = cosine.shape[-1]
+            first, second, rest = wide.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+            wide = torch.cat([first * cosine - second * sine, second * cosine + first * sine, rest], dim=-1)
+        return wide.to(x.dtype)
 
+    def _attend(self, q: Tensor, positions: Tensor, page_table: Tensor, length: int) -> Tensor:
+        heads, pages = self.heads, page_table[: pages_for(length)]
+        k, v = (cache[pages].flatten(0, 1)[:length].transpose(0, 1) for cache in (self.keys, self.values))
+        q = q.transpose(0, 1)  # [heads, tokens, dim]
+        distances = positions[:, None] - torch.arange(length, device=q.device)
+        visible = (distances >= 0) & (distances < (heads.window or length))
+        if heads.softcap is None and self._sinks is None:
+            attended = functional.scaled_dot_product_attention(
+                q[None], k[None], v[None], attn_mask=visible, scale=heads.scale, enable_gqa=True
+            )
+            return attended[0].transpose(0, 1).flatten(1)
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    cosine, sine = rotation[:, None].chunk(2, dim=-1)
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1).to(x.dtype)
+        k, v = (x.float().repeat_interleave(heads.query // heads.key_value, dim=0) for x in (k, v))
+        scores = q.float() @ k.transpose(1, 2) * heads.scale
+        if heads.softcap is not None:
+            scores = torch.tanh(scores / heads.softcap) * heads.softcap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if self._sinks is not None:
+            scores = torch.cat([scores, self._sinks[:, None, None].expand(-1, len(positions), 1)], dim=-1)
+        return (scores.softmax(-1)[..., :length] @ v).to(q.dtype).transpose(0, 1).flatten(1)

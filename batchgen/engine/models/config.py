@@ -1,64 +1,53 @@
-"""A model's shape, read from its config.json without importing torch or transformers."""
+"""A model's shape and files, as plain values. Loads no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from batchgen.errors import JobError
-
-ROPE_TYPES = ("default", "linear", "llama3")
+from pathlib import Path
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """What is known of every model, whichever path runs it."""
+
+    model_type: str
     vocab_size: int
+    context_length: int
+    num_parameters: int
+    stored_dtype: str
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    window: int | None
+    rope: str | None  # a key of `DecoderConfig.ropes`
+
+
+@dataclass(frozen=True)
+class DecoderConfig(ModelConfig):
+    """A model of the fused decoder."""
+
     hidden_size: int
     intermediate_size: int
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    context_length: int
+    layers: tuple[LayerConfig, ...]
+    ropes: Mapping[str, Mapping[str, Any]]
     norm_epsilon: float
-    rope: Mapping[str, Any]
+    norm_offset: float  # added to the stored weights of each norm
+    output_norms: bool  # each block's output is normalised too, before it joins the residual
+    head_norms: bool
+    activation: Literal["silu", "gelu_tanh"]
+    embedding_scale: float
+    attention_scale: float
+    attention_softcap: float | None
+    logit_softcap: float | None
     tied_embeddings: bool
 
-    @classmethod
-    def parse(cls, raw: Mapping[str, Any]) -> "ModelConfig":
-        """Refuses whatever the decoder would otherwise run with a feature missing."""
-        if raw.get("model_type") != "llama":
-            raise JobError(
-                f"the architecture `{raw.get('model_type')}` is not supported. "
-                "Use a Llama-architecture model, such as HuggingFaceTB/SmolLM2-360M-Instruct."
-            )
-        if raw.get("quantization_config"):
-            raise JobError("quantized checkpoints are not supported. Use the model's unquantized release.")
-        if raw.get("hidden_act", "silu") != "silu":
-            raise JobError(f"the activation `{raw['hidden_act']}` is not supported, only `silu`.")
-        rope = {"rope_theta": raw.get("rope_theta", 10000.0)}
-        rope |= raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-        rope.setdefault("rope_type", rope.get("type", "default"))
-        if rope["rope_type"] not in ROPE_TYPES:
-            raise JobError(
-                f"rotary scaling `{rope['rope_type']}` is not supported, only {', '.join(ROPE_TYPES)}."
-            )
-        try:
-            heads = raw["num_attention_heads"]
-            return cls(
-                vocab_size=raw["vocab_size"],
-                hidden_size=raw["hidden_size"],
-                intermediate_size=raw["intermediate_size"],
-                num_layers=raw["num_hidden_layers"],
-                num_heads=heads,
-                num_kv_heads=raw.get("num_key_value_heads") or heads,
-                head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-                context_length=raw.get("max_position_embeddings", 2048),
-                norm_epsilon=raw.get("rms_norm_eps", 1e-6),
-                rope=rope,
-                tied_embeddings=raw.get("tie_word_embeddings", False),
-            )
-        except KeyError as error:
-            raise JobError(f"the model's config.json has no {error}.") from error
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def layer_shapes(self) -> list[tuple[int, int]]:
@@ -67,6 +56,10 @@ class ModelConfig:
         qkv = (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
         return [(qkv, hidden), (hidden, self.num_heads * self.head_dim), (2 * inner, hidden), (hidden, inner)]
 
-    @property
-    def cache_values_per_token(self) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: ModelConfig
+    folder: Path  # holds config.json, and the weights once they are fetched
+    fetch_weights: Callable[[], Sequence[Path]]  # called only when the model is known to fit
+    adapter: Path | None = None  # the folder of a LoRA adapter

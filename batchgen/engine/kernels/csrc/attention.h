@@ -39,12 +39,13 @@ class QueryBlock {
   }
 
   void run() {
-    const int64_t longest = *std::max_element(lengths_, lengths_ + count_ * group_);
-    for (int64_t start = 0; start < longest; start += kChunk) {
+    const auto [shortest, longest] = std::minmax_element(lengths_, lengths_ + count_ * group_);
+    const int64_t earliest = std::max<int64_t>(0, *shortest - op_.window) / kChunk * kChunk;
+    for (int64_t start = earliest, stop = *longest; start < stop; start += kChunk) {
       for (int64_t begin = 0, end; begin < count_; begin = end) {
         end = begin + 1;
-        if (length_of(begin) <= start) continue;
-        while (end < count_ && same_chunk(end - 1, end, start)) ++end;
+        if (!sees(begin, start)) continue;
+        while (end < count_ && sees(end, start) && same_chunk(end - 1, end, start)) ++end;
         attend(begin * group_, end * group_, op_.page_table(token_of(begin)) + start / kPage, start);
       }
     }
@@ -54,6 +55,10 @@ class QueryBlock {
  private:
   int64_t token_of(int64_t query) const { return op_.queries[first_ + query]; }
   int64_t length_of(int64_t query) const { return lengths_[query * group_]; }
+
+  bool sees(int64_t query, int64_t start) const {
+    return start < length_of(query) && length_of(query) - op_.window < start + kChunk;
+  }
 
   bool same_chunk(int64_t a, int64_t b, int64_t start) const {
     const int32_t* left = op_.page_table(token_of(a)) + start / kPage;
@@ -102,11 +107,18 @@ class QueryBlock {
   // Turns one row's scores into softmax weights, relative to the row's highest score so far.
   INLINE void weigh(int64_t row, float* scores, int64_t visible, T* weights) {
     constexpr int Vectors = kChunk / kLanes;
+    const int64_t expired = std::max<int64_t>(0, visible - op_.window);
     const auto hide = [&](int v, Floats values, float filler) {
+      if (expired) values = lane_numbers() < int32_t(expired - v * kLanes) ? splat(filler) : values;
       if (visible >= kChunk) return values;
       return lane_numbers() < int32_t(visible - v * kLanes) ? values : splat(filler);
     };
-    const float scale = op_.scale * kLog2E;
+    float scale = op_.scale * kLog2E;
+    if (op_.softcap) {
+      for (float* at = scores; at < scores + kChunk; at += kLanes)
+        store(at, 2.0f * sigmoid(load(at) * (2.0f * op_.scale / op_.softcap)) - 1.0f);  // tanh
+      scale = op_.softcap * kLog2E;
+    }
     Floats scaled[Vectors], highest = splat(-INFINITY);
     UNROLL for (int v = 0; v < Vectors; ++v) {
       scaled[v] = hide(v, load(scores + v * kLanes) * scale, -INFINITY);
@@ -151,7 +163,8 @@ class QueryBlock {
     for (int64_t row = 0; row < count_ * group_; ++row) {
       const int64_t query = first_ + row / group_, head = head_ * group_ + row % group_;
       T* out = static_cast<T*>(op_.out) + (query * op_.heads + head) * op_.dim;
-      const float inverse = 1.0f / total(masses_[row]);
+      const float sunk = op_.sinks ? std::exp2(op_.sinks[head] * kLog2E - peaks_[row]) : 0.0f;
+      const float inverse = 1.0f / (total(masses_[row]) + sunk);
       for (int64_t d = 0; d < op_.dim; d += kLanes)
         store(out + d, load(sums_ + row * dim_ + d) * inverse, op_.dim - d);
     }

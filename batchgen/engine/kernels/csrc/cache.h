@@ -1,7 +1,7 @@
 // One layer's paged keys and values: their layout, and how a step's tokens get there.
 #pragma once
 
-#include "simd.h"
+#include "rowwise.h"
 
 constexpr int64_t kPage = 16;  // tokens
 
@@ -10,14 +10,17 @@ struct Attention {
   void* out;                 // [num_queries][heads * dim]
   void* keys;                // [kv_heads][pages][padded_dim in words][kPage] words
   void* values;              // [kv_heads][pages][kPage in words][padded_dim] words
-  const float* rotation;     // [tokens][dim]: dim / 2 cosines, then dim / 2 sines
+  const float* rotation;     // [tokens][rotary_dim]: the cosines, then the sines
   const int32_t* positions;  // [tokens]
   const int32_t* owners;     // [tokens]: the token's row of page_tables
   const int32_t* page_tables;
   const int32_t* copies;   // [num_copies][source page, target page, tokens]
   const int32_t* queries;  // [num_queries]: the tokens whose output is wanted, ascending
-  int64_t tokens, num_queries, num_copies, table_width, pages, heads, kv_heads, dim, padded_dim;
-  float scale;
+  const float* query_norm;  // [dim], or null
+  const float* key_norm;    // [dim], or null
+  const float* sinks;       // [heads], or null
+  int64_t tokens, num_queries, num_copies, table_width, rotary_dim, pages, heads, kv_heads, dim, padded_dim, window;
+  float scale, softcap, epsilon;  // a softcap of zero is none
 
   const int32_t* page_table(int64_t token) const { return page_tables + owners[token] * table_width; }
 };
@@ -46,19 +49,25 @@ class HeadCache {
   T* values_;
 };
 
-// Writes one head of `token`, rotated to its position and padded with zeros, to `to`.
+// Writes one head of `token`, normalised, rotated to its position and padded with zeros, to `to`.
 template <class T>
 INLINE void rotate(const Attention& op, int64_t token, int64_t head, T* to) {
   const T* x = static_cast<const T*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + head) * op.dim;
-  const float* rotation = op.rotation + token * op.dim;
-  const int64_t half = op.dim / 2;
+  const float* norm = head < op.heads ? op.query_norm : op.key_norm;
+  const float scale = norm ? inverse_rms(x, op.dim, op.epsilon) : 1.0f;
+  const auto normalised = [&](int64_t d, int64_t left) {
+    return norm ? load(x + d, left) * scale * load(norm + d, left) : load(x + d, left);
+  };
+  const float* rotation = op.rotation + token * op.rotary_dim;
+  const int64_t half = op.rotary_dim / 2;
   for (int64_t d = 0; d < half; d += kLanes) {
     const int64_t left = half - d;
-    const Floats first = load(x + d, left), second = load(x + half + d, left);
+    const Floats first = normalised(d, left), second = normalised(half + d, left);
     const Floats cosine = load(rotation + d, left), sine = load(rotation + half + d, left);
     store(to + d, first * cosine - second * sine, left);
     store(to + half + d, second * cosine + first * sine, left);
   }
+  for (int64_t d = op.rotary_dim; d < op.dim; d += kLanes) store(to + d, normalised(d, op.dim - d), op.dim - d);
   std::fill(to + op.dim, to + op.padded_dim, T{});
 }
 

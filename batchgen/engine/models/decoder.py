@@ -1,0 +1,71 @@
+"""The fused decoder, over a flat batch of tokens. Its config says which family it is.
+
+`forward` never reads a tensor on the host, so that it can be captured in a CUDA graph.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchgen.engine.batch import Batch
+from batchgen.engine.kernels.interface import Kernels, PagedAttention
+from batchgen.engine.models.config import DecoderConfig
+from batchgen.engine.models.interface import on_device
+from batchgen.engine.models.layers import LayerLoader
+from batchgen.engine.models.rotary import rotation_table
+from batchgen.engine.models.weights import Weights
+from batchgen.engine.pages import PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Cache:
+    layers: list[PagedAttention]
+    rotations: dict[str, Tensor]  # for each of the config's ropes, at every position that the pages can hold
+
+
+class Decoder:
+    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.kernels_name = kernels.name
+        self.precision = str(kernels.dtype).removeprefix("torch.")
+        loader = LayerLoader(config, weights, kernels)
+        self._embedding, self._head = loader.embedding_and_head()
+        self._layers = [loader.layer(number) for number in range(config.num_layers)]
+        self._final_norm = loader.norm("norm", config.hidden_size)
+        loader.refuse_leftovers()
+        values = sum(2 * layer.heads.key_value * layer.heads.dim for layer in self._layers)
+        self.cache_bytes_per_token = values * kernels.dtype.itemsize
+
+    def new_cache(self, num_pages: int) -> Cache:
+        positions, device = min(self.config.context_length, num_pages * PAGE_SIZE), self.kernels.device
+        return Cache(
+            [self.kernels.attention(layer.heads, num_pages) for layer in self._layers],
+            {name: rotation_table(rope, positions).to(device) for name, rope in self.config.ropes.items()},
+        )
+
+    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+        config, kernels, epsilon = self.config, self.kernels, self.config.norm_epsilon
+        batch = on_device(batch, kernels.device)
+        rotations = {name: table[batch.positions] for name, table in cache.rotations.items()}
+        queries = torch.arange(len(batch.tokens), dtype=torch.int32, device=kernels.device)
+        x = self._embedding[batch.tokens].to(kernels.dtype)  # [T, H]
+        if config.embedding_scale != 1:
+            x *= config.embedding_scale
+        residual = torch.zeros_like(x, dtype=torch.float32)
+        for layer, attention in zip(self._layers, cache.layers, strict=True):
+            qkv = layer.qkv(kernels.add_rms_norm(x, residual, layer.attention_norm, epsilon))
+            if layer is self._layers[-1]:  # from tokens that choose nothing, only keys and values are needed
+                queries, residual = batch.choosers, residual[batch.choosers]
+            rotation = rotations[layer.rope] if layer.rope else None
+            x = layer.attention_out(attention(qkv, rotation, batch, queries))
+            x = layer.gate_up(kernels.add_rms_norm(x, residual, layer.mlp_norm, epsilon))
+            x = layer.down(kernels.gate(x, config.activation))
+        return kernels.add_rms_norm(x, residual, self._final_norm, epsilon)  # [N, H]
+
+    def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        logits = self._head(hidden, None if tokens is None else tokens.to(hidden.device))
+        if cap := self.config.logit_softcap:
+            logits = torch.tanh(logits / cap) * cap
+        return logits.cpu()
