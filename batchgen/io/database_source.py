@@ -12,7 +12,7 @@ from batchgen.errors import BatchgenError, JobError
 from batchgen.io.batches import Spool, first_rows, spool
 from batchgen.io.columns import distinct_names
 from batchgen.io.disk import file_stamp
-from batchgen.io.duck import Session, connect, identifier, literal, local_database, table_comment, table_sql
+from batchgen.io.duck import Session, connect, literal, local_database, table_comment, table_sql
 from batchgen.io.duck_types import portable_field, travels_as_text
 from batchgen.io.listing import missing_file
 from batchgen.io.specs import InputSpec
@@ -60,10 +60,9 @@ def _existing(written: str, base: Path) -> Path:
 
 
 def _table(db: Session, table: str, database: Path | None) -> duckdb.DuckDBPyRelation:
-    # With the catalog's name in front, a missing table is not taken for the name of a file.
-    [(catalog,)] = db.run("SELECT current_database()")
+    query = f"FROM {table_sql(db, table)}"
     try:
-        return db.call(lambda: db.connection.sql(f"FROM {identifier(catalog)}.{table_sql(table)}"))
+        return db.call(lambda: db.connection.sql(query))
     except duckdb.CatalogException as error:
         rows = db.run("SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL")
         names = [name if schema == "main" else f"{schema}.{name}" for schema, name in rows]

@@ -143,8 +143,10 @@ def split_table(table: str) -> tuple[str, str]:
     return ("main", parts[0]) if len(parts) == 1 else (parts[0], parts[1])
 
 
-def table_sql(table: str) -> str:
-    return ".".join(map(identifier, split_table(table)))
+def table_sql(session: Session, table: str) -> str:
+    """With the catalog's name in front, a table is never taken for a file, nor a schema for a catalog."""
+    [(catalog,)] = session.run("SELECT current_database()")
+    return ".".join(map(identifier, (catalog, *split_table(table))))
 
 
 def table_comment(session: Session, table: str) -> str | None:

@@ -1,5 +1,6 @@
 """Any number of files as one table, with the union of their columns."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from batchgen.io.listing import Listing
 from batchgen.io.partitions import narrowed, partition_columns
 from batchgen.io.sources import Source
 from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, InputFormat, InputSpec
+
+log = logging.getLogger(__name__)
 
 _OPTIONS = {
     "parquet": (),
@@ -48,6 +51,8 @@ class FileSource:
             format_ = _format(file, spec)
             with _reading(file, format_):
                 table = _open(file, format_, spec, scratch, limit, alone=listing.kind == "file")
+            if not table.schema.names:
+                log.warning("%s is empty: it has no columns.", file.name)
             names = pair_names(list(fields), table.schema.names)
             own = retyped(table.schema, types)
             for name, stored in names.items():
@@ -62,6 +67,7 @@ class FileSource:
         for name in types:
             if fields and match_name(self.schema.names, name) is None:
                 raise JobError(f"`types` names {name!r}, but the columns are {', '.join(self.schema.names)}.")
+        self._check_casts()
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         schema = pa.schema(map(self.schema.field, columns))
@@ -77,6 +83,17 @@ class FileSource:
                     yield self._widen(batch, schema, index, done)
                     done += batch.num_rows
             left = None if left is None else left - done
+
+    def _check_casts(self) -> None:
+        """A value that does not fit its column's type must not wait for the output to be written."""
+        changed = {
+            name
+            for part in self._parts
+            for name, stored in part.names.items()
+            if part.table.schema.field(stored).type != self.schema.field(name).type
+        }
+        for _ in self.batches(sorted(changed)) if changed else ():
+            pass
 
     def _widen(self, batch: pa.RecordBatch, schema: pa.Schema, index: int, before: int) -> pa.RecordBatch:
         part = self._parts[index]
@@ -138,8 +155,8 @@ def _format(file: InputFile, spec: InputSpec) -> InputFormat:
         if suffix in (".xlsx", ".xls", ".ods"):
             raise JobError(f"{file.name} is a spreadsheet. Save the sheet as CSV, and name that file.")
         raise JobError(
-            f"The name of {file.name} does not tell its format. Write `input: {{path: {spec.path}, format: F}}`,"
-            f" where F is one of {', '.join(_OPTIONS)}."
+            f"The name of {file.name} does not tell its format."
+            f" Write `input: {{path: {spec.path}, format: F}}`, where F is one of {', '.join(_OPTIONS)}."
         )
     for option in spec.changed(("encoding", *CSV_OPTIONS, *JSON_OPTIONS)):
         if option not in _OPTIONS[format_]:
@@ -157,7 +174,7 @@ def _open(
     if format_ in ("json", "jsonl"):
         from batchgen.io.json_table import read_json_table
 
-        return read_json_table(file, spec, scratch, limit, alone=alone and format_ == "json")
+        return read_json_table(file, spec, scratch, limit, is_document=format_ == "json", alone=alone)
     from batchgen.io.columnar import ArrowTable, ParquetTable
 
     return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)

@@ -69,7 +69,7 @@ class _Head:
         self.rows = pa.RecordBatch.from_pylist([], run.schema)
 
     def refill(self) -> bool:
-        """Topping up before a head runs dry lets each round of the merge move about a batch from every run."""
+        """Topping up early lets each round of the merge move about a batch from every run."""
         is_low = self.rows.num_rows < _ROWS // 2 and batch_bytes(self.rows) < _BYTES // 2
         if is_low and (more := next(self._unread, None)) is not None:
             self.rows = pa.concat_batches([self.rows, more])

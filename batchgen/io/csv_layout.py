@@ -1,0 +1,141 @@
+"""Working out a CSV or TSV file's delimiter and header from its first lines.
+
+The guesses only say where the table starts. Every row is then checked against the header.
+"""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from batchgen.io.specs import InputSpec
+
+_DELIMITERS = ",\t;|"
+_SAMPLE_LINES = 200
+_SAMPLE_CHARACTERS = 1 << 20
+_MAX_TITLE_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    quote: str
+    escape: str | None
+    skip: int
+    """Lines above the header, or above the first row if there is no header."""
+    spaced: bool = False
+    """Whether a space follows each delimiter."""
+    has_title: bool = False
+
+    def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            escapechar=None if self.escape == self.quote else self.escape,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+
+
+@dataclass(frozen=True)
+class _Row:
+    above: int
+    cells: Sequence[str]
+    after_blank: bool
+
+    @property
+    def filled(self) -> set[int]:
+        return {index for index, cell in enumerate(self.cells) if cell.strip()}
+
+
+def is_blank(cells: Sequence[str]) -> bool:
+    # Old Windows tools end a file with Ctrl-Z.
+    return not "".join(cells).strip().strip("\x1a")
+
+
+def find_layout(lines: Iterator[str], spec: InputSpec, *, tabs: bool) -> Layout:
+    skip, delimiter = spec.skip or 0, spec.delimiter
+    sample = _sample(islice(lines, skip, None))
+    if sample and (hint := re.fullmatch(r'"?sep=([^"])"?[,;\t]*\s*', sample[0], re.IGNORECASE)):
+        skip, delimiter, sample = skip + 1, delimiter or hint[1], sample[1:]
+    usual = delimiter or ("\t" if tabs else ",")
+    quote = '"' if spec.quote is None else spec.quote
+    others = "" if delimiter else _DELIMITERS.replace(usual, "")
+    layouts = [Layout(each, quote, spec.escape, skip) for each in usual + others if each != quote]
+    # Of equally good layouts, max takes the first, which has the delimiter that the file's name promises.
+    return max((_judge(layout, sample, spec) for layout in layouts), key=lambda judged: judged[0])[1]
+
+
+def _sample(lines: Iterator[str]) -> list[str]:
+    sample, size = [], 0
+    for line in islice(lines, _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _judge(layout: Layout, sample: Sequence[str], spec: InputSpec) -> tuple[tuple[int, int], Layout]:
+    """How well the layout explains the sample, and the layout with its header found."""
+    rows = list(_rows(replace(layout, spaced=True), sample))
+    if not rows:
+        return (0, 0), layout
+    start = _header_index(rows) if spec.header and spec.skip is None else 0
+    first = rows[start]
+    width = len(first.cells)
+    as_written = next(_rows(layout, sample[first.above :]), first).cells
+    spaced = width > 1 and all(cell.startswith(" ") for cell in as_written[1:])
+    agreeing = sum(len(row.cells) == width for row in rows[start:])
+    # With no header, one stray semicolon in a column of sentences must not split them all.
+    splits = width > 1 and (spec.header or 2 * agreeing > len(rows))
+    found = replace(layout, skip=layout.skip + first.above, spaced=spaced, has_title=start > 0)
+    return (agreeing, width) if splits else (0, 0), found
+
+
+def _rows(layout: Layout, sample: Sequence[str]) -> Iterator[_Row]:
+    reader = layout.reader(sample, strict=False)
+    above, after_blank = 0, False
+    with suppress(csv.Error):
+        for cells in reader:
+            if not is_blank(cells):
+                yield _Row(above, cells, after_blank)
+            above, after_blank = reader.line_num, is_blank(cells)
+
+
+def _header_index(rows: Sequence[_Row]) -> int:
+    """The first row, unless it is clearly a title or a note and a later one clearly names the columns."""
+    [(width, _)] = Counter(len(row.cells) for row in reversed(rows)).most_common(1)
+    used = set[int]().union(*(row.filled for row in rows[len(rows) // 2 :]))
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        # The first column may have no name, as in a file from pandas.
+        if len(row.cells) == width > 1 and used - {0} <= row.filled and _are_names(row.cells):
+            is_set_apart = any(other.after_blank for other in rows[1 : index + 1])
+            below = [len(other.cells) == width for other in rows[index:]]
+            if sum(below) > 0.9 * len(below) and all(
+                _is_note(note, width, is_set_apart) for note in rows[:index]
+            ):
+                return index
+    return 0
+
+
+def _is_note(row: _Row, width: int, is_set_apart: bool) -> bool:
+    first = row.cells[0].strip()
+    if first.startswith(("# ", "//")) and len(row.cells) != width:
+        return True
+    if len(row.cells) == 1:
+        # Straight above the rows, one or two plain words are more likely the name of the only column.
+        return is_set_apart or len(first.split()) > 2 or bool(re.search(r"[#:]|\s\d", first))
+    if is_set_apart and len(row.filled) <= 2:
+        return width > 2 or not _are_names(row.cells) or len(row.filled) == 1
+    return len(row.filled) <= (width + 1) // 2 and (len(row.cells) == width or 2 * len(row.cells) <= width)
+
+
+def _are_names(cells: Sequence[str]) -> bool:
+    names = [name for cell in cells if (name := cell.strip())]
+    return all(len(name) <= 80 and re.search(r"[^\W\d]", name) and name[-1] not in "!:" for name in names)
