@@ -1,7 +1,9 @@
 """What a row gets back, and what each kind of answer provides to make one."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+MAX_VERBATIM = 100  # text any longer than this seldom comes up twice
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,16 @@ class Closed:
 
     text: str
     filled: tuple[str, ...]
+
+
+class Summary(NamedTuple):
+    """Stands for the start of an answer. The same texts can follow any two that have one summary.
+
+    `in_plain_text` says that of the ordinary characters that come next, only the count matters.
+    """
+
+    text: bytes
+    in_plain_text: bool = False
 
 
 class Veto(Protocol):
@@ -47,11 +59,23 @@ class Language(Protocol):
     @property
     def has_vetoes(self) -> bool: ...
 
+    def summarise(self, prefix: bytes) -> Summary | None:
+        """None when it is not worth remembering. In `prefix`, a summary may stand for the first part."""
+
     def veto(self, prefix: bytes) -> Veto | None:
         """What cannot follow `prefix` although the grammar allows it."""
 
     def close(self, prefix: str) -> Closed | None:
         """A short answer that keeps as much of `prefix` as it can."""
 
+    def tidy(self, text: str) -> str:
+        """A whole text without the repeats that its lists must not have."""
+
     def problem(self, text: str) -> str | None:
         """Why a text that the grammar produced is still no answer."""
+
+
+def split_last_character(prefix: bytes) -> tuple[str, bytes]:
+    """The whole characters, and the bytes of one that a token has only begun."""
+    text = prefix.decode(errors="ignore")
+    return text, prefix[len(text.encode()) :]

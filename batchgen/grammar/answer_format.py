@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed, Veto
+from batchgen.grammar.answer import MAX_VERBATIM, Closed, Summary, Veto
 from batchgen.grammar.constraint import Constraint
+from batchgen.grammar.matchers import byte_matcher, failure
 from batchgen.grammar.thinking import Thinking
-from batchgen.grammar.vocabulary import Vocabulary, byte_matcher, failure
+from batchgen.grammar.vocabulary import Vocabulary
 
 # Raise this when the same grammar and tokens would give another answer, as after a change to closing.
 GRAMMAR_VERSION = 1
@@ -52,6 +53,12 @@ class AnswerFormat(ABC):
 
     @abstractmethod
     def problem(self, text: str) -> str | None: ...
+
+    def summarise(self, prefix: bytes) -> Summary | None:
+        return Summary(prefix) if len(prefix) <= MAX_VERBATIM else None
+
+    def tidy(self, text: str) -> str:
+        return text
 
     def veto(self, prefix: bytes) -> Veto | None:
         return None

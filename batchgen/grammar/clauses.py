@@ -1,5 +1,6 @@
 """Multiplies out references, unions and conditions into alternatives that have none."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,16 +33,15 @@ class Expander:
     def __init__(self, document: Document) -> None:
         self._document = document
         self._known: dict[Site, list[Clause]] = {}
+        # The validator remembers nothing, so it visits a subschema once for every way to reach it.
+        self._visits: Counter[Site] = Counter()
         self._open: list[Site] = []
         self._work = 0
 
     def spend(self, work: int, pointer: str) -> None:
         self._work += work
         if self._work > MAX_EXPANSIONS:
-            raise JobError(
-                f"schema: near {pointer}, `$ref`, `allOf`, `anyOf` and `oneOf` multiply out to more than "
-                f"the limit of {MAX_EXPANSIONS:,} combinations. Use fewer unions"
-            )
+            raise _too_many(pointer)
 
     def expand(self, sites: Sequence[Site]) -> list[Clause]:
         clauses = [Clause()]
@@ -71,8 +71,15 @@ class Expander:
     def _expand(self, site: Site) -> list[Clause]:
         if isinstance(site.schema, bool):
             return [Clause()] if site.schema else []
-        if site in self._known:
-            return self._known[site]
+        if site not in self._known:
+            self._known[site] = self._multiply_out(site)
+        if self._open:
+            self._visits[self._open[-1]] += 1 + self._visits[site]
+            if self._visits[self._open[-1]] > MAX_EXPANSIONS:
+                raise _too_many(site.pointer)
+        return self._known[site]
+
+    def _multiply_out(self, site: Site) -> list[Clause]:
         if site in self._open:
             raise self._open[-1].error("$ref", "leads back to itself. Recurse inside a property or an item")
         if len(self._open) > MAX_SCHEMA_DEPTH:
@@ -84,7 +91,7 @@ class Expander:
         for options in [] if self._is_bare_ref(site) else self._unions(site):
             clauses = self._combine(clauses, options, site)
         self._open.pop()
-        return self._known.setdefault(site, clauses)
+        return clauses
 
     def _unions(self, site: Site) -> Iterator[list[Clause]]:
         for keyword in ("anyOf", "oneOf"):
@@ -116,5 +123,16 @@ class Expander:
     def _combine(self, clauses: list[Clause], options: list[Clause], site: Site) -> list[Clause]:
         if min(len(clauses), len(options)) > 1 and len(clauses) * len(options) > MAX_VARIANTS:
             return clauses  # the grammar gets looser, and the validator still has the last word
-        self.spend(len(clauses) * len(options), site.pointer)
-        return [clause & option for clause in clauses for option in options]
+        self.spend(_size(clauses) * len(options) + _size(options) * len(clauses), site.pointer)
+        return list(dict.fromkeys(clause & option for clause in clauses for option in options))
+
+
+def _size(clauses: list[Clause]) -> int:
+    return sum(len(clause.sites) + len(clause.unless) // 2 for clause in clauses)
+
+
+def _too_many(pointer: str) -> JobError:
+    return JobError(
+        f"schema: near {pointer}, `$ref`, `allOf`, `anyOf` and `oneOf` multiply out to more than the limit "
+        f"of {MAX_EXPANSIONS:,} subschemas. Use fewer unions"
+    )

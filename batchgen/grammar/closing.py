@@ -3,13 +3,13 @@
 import json
 import re
 
+from batchgen.errors import JobError
 from batchgen.grammar.filler import finish_array, finish_object, preferred
 from batchgen.grammar.numbers import Numbers
-from batchgen.grammar.partial import Partial
+from batchgen.grammar.partial import Partial, whole_characters
 from batchgen.grammar.shapes import Array, Constants, Node, Object, Shape, Text, admits, to_json
 from batchgen.grammar.strings import TooIntricate
 
-_WHOLE_CHARACTERS = re.compile(r'"(?:[^"\\]++|\\u....|\\[^u])*+', re.S)
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
@@ -17,7 +17,7 @@ def close_json(root: Node, partial: Partial) -> str | None:
     """Every finished value is kept. The one being written is completed if it can be, and else dropped."""
     try:
         return _Closer(partial).close(root, 0)
-    except TooIntricate:
+    except (TooIntricate, JobError):  # no filler was found, or it is too long
         return None
 
 
@@ -63,8 +63,8 @@ def _close_scalar(shape: Shape, start: str) -> str | None:
         return preferred([text for text in shape.texts if text.startswith(start)])
     if isinstance(shape, Numbers) and (number := _NUMBER.match(start)):
         return number[0] if json.loads(number[0]) in shape else None
-    if isinstance(shape, Text) and (whole := _WHOLE_CHARACTERS.match(start)):
-        written = json.loads(whole[0] + '"')
+    if isinstance(shape, Text) and (whole := whole_characters(start)):
+        written = json.loads(whole + '"')
         text = shape.strings.complete(written)
-        return None if text is None else whole[0] + to_json(text[len(written) :])[1:]
+        return None if text is None else whole + to_json(text[len(written) :])[1:]
     return None

@@ -7,8 +7,9 @@ import numpy as np
 
 from batchgen.errors import JobError
 from batchgen.grammar.answer import Answer, Closed, Language
+from batchgen.grammar.states import StateGraph, Stuck
 from batchgen.grammar.thinking import Thinking, Thought
-from batchgen.grammar.vocabulary import Mask, Vocabulary, failure
+from batchgen.grammar.vocabulary import Mask, Vocabulary
 
 _MAX_INVALID_CLOSINGS = 24
 
@@ -24,7 +25,8 @@ class Constraint:
         self.thinking = thinking
         self.thinking_tokens = thinking.most_tokens if thinking else 0
         ends = [token for token in thinking.end if token < vocabulary.width] if thinking else []
-        self.thinking_mask = _shared(vocabulary.text_mask | vocabulary.mask_of(ends))
+        self.thinking_mask = vocabulary.text_mask | vocabulary.mask_of(ends)
+        self.thinking_mask.flags.writeable = False
 
         self._shortest = min(language.shortest, key=self._length)
         self.min_tokens = max(1, self._length(self._shortest))
@@ -38,12 +40,12 @@ class Constraint:
                 f"{self.min_tokens} tokens. Raise `max_tokens` to at least {self.min_tokens}, or leave it out"
             )
 
-        self.matcher = vocabulary.matcher(language.lark)
-        self.opening = vocabulary.forced(self.matcher)
-        self.matcher.consume_tokens(self.opening)
-        self.first_mask = _shared(vocabulary.allowed(self.matcher.deep_copy()))
-        if self.matcher.is_error():
-            raise JobError(f"the grammar cannot be used with this tokenizer: {failure(self.matcher)}")
+        try:
+            self.graph = StateGraph(language, vocabulary)
+            opening, first = self.graph.start
+            self.graph.mask(first, opening)
+        except Stuck as error:
+            raise JobError(f"the grammar cannot be used with this tokenizer: {error}") from error
 
     def start(self, max_tokens: int | None = None) -> "AnswerGuide":
         budget = self.max_tokens if max_tokens is None else min(max_tokens, self.max_tokens)
@@ -85,8 +87,8 @@ class AnswerGuide:
         self._constraint = constraint
         self._vocabulary = constraint.vocabulary
         self._budget = budget
-        self._matcher = constraint.matcher.deep_copy()
-        self._tokens = list(constraint.opening)
+        opening, self._state = constraint.graph.start
+        self._tokens = list(opening)
         self._pending: list[int] = []
         self._complete = False
         self._error: str | None = None
@@ -94,7 +96,7 @@ class AnswerGuide:
         if self._thought:
             self._pending += self._thought.begin()
         if not self._thought or self._thought.finished:
-            self._announce(constraint.opening)
+            self._announce(opening)
 
     def forced(self) -> Sequence[int]:
         pending, self._pending = self._pending, []
@@ -103,30 +105,30 @@ class AnswerGuide:
     def allowed(self) -> Mask:
         if self._thought and not self._thought.finished:
             return self._constraint.thinking_mask
-        if len(self._tokens) == len(self._constraint.opening):
-            mask = self._constraint.first_mask
-        else:
-            mask = self._vocabulary.allowed(self._matcher)
-        if self._constraint.language.has_vetoes:
-            mask = self._apply_veto(mask)
-        if self._matcher.is_error() or not mask.any():
-            self._fail()
-            return np.zeros_like(mask)
-        return mask
+        if (mask := self._state.mask) is not None:
+            return mask
+        try:
+            return self._constraint.graph.mask(self._state, self._tokens)
+        except Stuck as error:
+            self._fail(error)
+            return np.zeros_like(self._vocabulary.text_mask)
 
     def accept(self, token: int) -> None:
         if self._thought and not self._thought.finished:
             self._pending += self._thought.accept(token)
             if self._thought.finished:
-                self._announce(self._constraint.opening)
-        elif token in self._vocabulary.end_tokens and self._matcher.is_accepting():
+                self._announce(self._tokens)
+        elif token in self._vocabulary.end_tokens:
             self._complete = self.done = True
         else:
-            self._matcher.consume_token(token)
+            state, graph = self._state, self._constraint.graph
+            try:
+                forced, self._state = state.edges.get(token) or graph.follow(state, token, self._tokens)
+            except Stuck as error:
+                self._fail(error)
+                return
             self._tokens.append(token)
-            if forced := self._vocabulary.forced(self._matcher):
-                self._matcher.consume_tokens(forced)
-                self._tokens += forced
+            self._tokens += forced
             self._announce(forced)
 
     def answer(self) -> Answer:
@@ -134,26 +136,14 @@ class AnswerGuide:
         return replace(answer, thinking=self._thought.text) if self._thought else answer
 
     def _announce(self, forced: Sequence[int]) -> None:
-        """Queue tokens that the matcher has just consumed, and see whether the answer ends with them."""
+        """Queue the answer's last tokens for the engine, and see whether it ends with them."""
         excess = len(self._tokens) - self._budget
         self._pending += forced[:-excess] if excess > 0 else forced
-        if self._matcher.is_error():
-            self._fail()
-        elif self._matcher.is_stopped():
-            self._complete = self.done = True
-        elif excess >= 0:
-            self.done = True
+        self._complete = self._state.is_final
+        self.done = self._complete or excess >= 0
 
-    def _apply_veto(self, mask: Mask) -> Mask:
-        decode = self._vocabulary.decode
-        if (veto := self._constraint.language.veto(decode(self._tokens))) is None:
-            return mask
-        return self._vocabulary.mask_of(
-            [t for t in self._vocabulary.tokens_in(mask) if not veto(decode([t]))]
-        )
-
-    def _fail(self) -> None:
-        self._error = f"the grammar could not go on: {failure(self._matcher) or 'no token fits here'}"
+    def _fail(self, error: Stuck) -> None:
+        self._error = f"the grammar could not go on: {error}"
         self.done = True
 
     def _answer(self) -> Answer:
@@ -164,13 +154,7 @@ class AnswerGuide:
         data = self._vocabulary.decode(self._tokens)
         if len(self._tokens) > self._budget and len(self._vocabulary.encode(data)) > self._budget:
             return self._constraint.close(self._tokens, self._budget)
-        text = data.decode(errors="replace")
+        text = self._constraint.language.tidy(data.decode(errors="replace"))
         if problem := self._constraint.language.problem(text):
             return Answer("error", None, problem, retryable=True)
         return Answer("ok", text)
-
-
-def _shared(mask: Mask) -> Mask:
-    mask = mask.copy()
-    mask.flags.writeable = False
-    return mask

@@ -25,7 +25,9 @@ def describe_schema(root: Node) -> str:
         opening = "Answer with a JSON object that has these fields:"
     else:
         opening = f"Answer in JSON: {_phrase(root)}." + " Objects have these fields:" * bool(lines)
-    return "\n".join([*filter(None, [_one_line(root.description)]), opening, *lines])
+    return "\n".join(
+        [*filter(None, [_one_line(root.description)]), opening, *_meaning_lines(root, ""), *lines]
+    )
 
 
 def _field_lines(node: Node, depth: int, indent: str, told: dict[tuple[str, ...], None]) -> Iterator[str]:
@@ -41,9 +43,20 @@ def _field_lines(node: Node, depth: int, indent: str, told: dict[tuple[str, ...]
         nodes = list(dict.fromkeys(each.node for each in found))
         line = f"{indent}- {name} ({' or '.join(dict.fromkeys(map(_phrase, nodes)))}"
         line += ")" if len(found) == len(variants) and all(each.required for each in found) else "; optional)"
-        yield f"{line}: {_one_line(nodes[0].description)}" if nodes[0].description else line
+        described = next((each.description for each in _with_items(nodes[0]) if each.description), "")
+        yield f"{line}: {_one_line(described)}" if described else line
+        yield from _meaning_lines(nodes[0], indent + "  ")
         for inner in nodes:
             yield from _field_lines(inner, depth - 1, indent + "  ", told)
+
+
+def _meaning_lines(node: Node, indent: str) -> Iterator[str]:
+    for each in _with_items(node):
+        yield from (f"{indent}{text}: {_one_line(meaning)}" for text, meaning in each.meanings.items())
+
+
+def _with_items(node: Node) -> list[Node]:
+    return [node, *(shape.rest for shape in node.shapes if isinstance(shape, Array) and shape.rest)]
 
 
 def _objects(node: Node) -> list[Object]:

@@ -93,8 +93,9 @@ class Excluder:
                 else:
                     ways.append(replace(variant, present=variant.present | {name}))
         counted = ("minProperties", "maxProperties", "propertyNames")
-        by_extras = is_open and any(
-            rival.having(key) for key in ("properties", "additionalProperties", "patternProperties")
+        by_extras = is_open and (
+            any(rival.having(key) for key in ("additionalProperties", "patternProperties"))
+            or any(name not in names for listed in rival.values("properties") for name in listed)
         )
         return [variant] if by_extras or any(rival.having(key) for key in counted) else ways
 

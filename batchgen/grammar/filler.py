@@ -3,11 +3,13 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice, product
+from string import ascii_lowercase
 
 from batchgen.errors import JobError
-from batchgen.grammar.limits import MAX_SHORTEST
+from batchgen.grammar.limits import MAX_ANSWER_DEPTH, MAX_SHORTEST
 from batchgen.grammar.numbers import Numbers, exact
+from batchgen.grammar.partial import is_too_deep
 from batchgen.grammar.shapes import (
     Array,
     Constants,
@@ -20,9 +22,9 @@ from batchgen.grammar.shapes import (
     reachable,
     to_json,
 )
-from batchgen.grammar.strings import TooIntricate, one_of
+from batchgen.grammar.strings import Strings, TooIntricate, one_of
 
-_MAX_DISTINCT = 200
+_MAX_SEARCHES = 64
 
 
 def settle(root: Node) -> None:
@@ -42,6 +44,11 @@ def settle(root: Node) -> None:
             queue |= dict.fromkeys(parents[node])
     if root.shortest is None:
         raise _impossible(root)
+    if is_too_deep(root.shortest):
+        raise JobError(
+            f"schema: through `required` and `minItems`, every answer for # is nested deeper than the limit "
+            f"of {MAX_ANSWER_DEPTH}. Flatten it"
+        )
     for node in nodes:
         node.shapes = tuple(_pruned(s) for s in node.shapes if _shortest(s, node, leaves) is not None)
 
@@ -51,14 +58,16 @@ def preferred(texts: Sequence[str | None]) -> str | None:
 
 
 def finish_array(shape: Array, items: Sequence[str]) -> str | None:
-    items = list(items)
+    items, length = list(items), 0
+    unused: dict[Node, Iterator[str]] = {}
     while len(items) < shape.min_items:
         if (node := shape.item(len(items))) is None:
             return None
-        if (item := _unused(node, items) if shape.unique else node.shortest) is None:
+        item = next(unused.setdefault(node, _unused(node, items)), None) if shape.unique else node.shortest
+        if item is None:
             return None
         items.append(item)
-        if (len(item) + 2) * len(items) > 2 * MAX_SHORTEST and len(items) < shape.min_items:
+        if (length := length + len(item) + 2) > MAX_SHORTEST:
             raise _too_long(node)
     return f"[{', '.join(items)}]"
 
@@ -74,15 +83,18 @@ def finish_object(shape: Object, written: dict[str, str]) -> str | None:
         if len(members) < shape.min_properties and each.node.shortest is not None:
             members.setdefault(each.name, each.node.shortest)
     for extra in shape.extras:
+        names = (json.loads(key) for key in _unused(extra.names, ()))
         while len(members) < shape.min_properties and extra.node.shortest is not None:
-            if (name := _unused(extra.names, [to_json(name) for name in members])) is None:
+            if (name := next(names, None)) is None:
                 break
-            members[json.loads(name)] = extra.node.shortest
+            members.setdefault(name, extra.node.shortest)
+            if len(members) > MAX_SHORTEST // len('"": 0, '):
+                raise _too_long(extra.node)
     if len(members) < shape.min_properties or len(members) > _or(shape.max_properties, len(members)):
         return None
     order = {each.name: index for index, each in enumerate(shape.properties)}
-    names = sorted(members, key=lambda name: order.get(name, len(order)))
-    return "{" + ", ".join(f"{to_json(name)}: {members[name]}" for name in names) + "}"
+    ordered = sorted(members, key=lambda name: order.get(name, len(order)))
+    return "{" + ", ".join(f"{to_json(name)}: {members[name]}" for name in ordered) + "}"
 
 
 def _or(value: int | None, default: int) -> int:
@@ -116,11 +128,11 @@ def _shortest(shape: Shape, node: Node, leaves: dict[Shape, str | None]) -> str 
     return text
 
 
-def _unused(node: Node, used: Collection[str]) -> str | None:
-    if node.shortest is None or node.shortest not in used:
-        return node.shortest
-    found = (text for shape in node.shapes for text in islice(_distinct(shape), len(used) + 1))
-    return next((text for text in found if text not in used), None)
+def _unused(node: Node, used: Collection[str]) -> Iterator[str]:
+    """Values that are not in `used`, which may grow meanwhile."""
+    if node.shortest is not None:
+        values = chain([node.shortest], *map(_distinct, node.shapes))
+        yield from (text for text in values if text not in used)
 
 
 def _distinct(shape: Shape, depth: int = 0) -> Iterator[str]:
@@ -135,13 +147,29 @@ def _distinct(shape: Shape, depth: int = 0) -> Iterator[str]:
                 value = exact(json.loads(number))
                 pieces += [piece.above(value, exclusive=True), piece.below(value, exclusive=True)]
     elif isinstance(shape, Text):
-        strings, seen = shape.strings, list[str]()
-        while len(seen) < _MAX_DISTINCT and (text := strings.complete()) is not None:
-            yield to_json(text)
-            seen.append(text)
-            strings = replace(shape.strings, forbidden=(*shape.strings.forbidden, one_of(seen)))
+        yield from map(to_json, _distinct_strings(shape.strings))
     else:
         yield from (text for text in dict.fromkeys(_variations(shape, depth)) if text is not None)
+
+
+def _distinct_strings(strings: Strings) -> Iterator[str]:
+    if (first := strings.complete()) is None:
+        return
+    yield first
+    seen = [first]
+    # Searching gets slower with each string that it must avoid, so plain words are tried first.
+    words = ("".join(letters) for length in (1, 2, 3) for letters in product(ascii_lowercase, repeat=length))
+    for word in words:
+        if (text := word.rjust(len(first), "a")) != first:
+            if text not in strings:
+                break
+            seen.append(text)
+            yield text
+    for _ in range(_MAX_SEARCHES):
+        if (other := replace(strings, forbidden=(*strings.forbidden, one_of(seen))).complete()) is None:
+            return
+        seen.append(other)
+        yield other
 
 
 def _variations(shape: Array | Object, depth: int) -> Iterator[str | None]:
@@ -178,7 +206,7 @@ def _pruned(shape: Shape) -> Shape:
     length = min(length, _or(shape.max_items, length))
     if length < len(shape.first) or not (shape.rest and shape.rest.shortest) or shape.max_items == length:
         return replace(shape, first=shape.first[:length], rest=None, max_items=length)
-    if shape.unique and (labels := constants(shape.rest)):
+    if labels := shape.unique_labels:
         every = {*labels, *(text for node in shape.first for text in constants(node) or [str(id(node))])}
         return replace(shape, max_items=min(len(every), _or(shape.max_items, len(every))))
     return shape
@@ -187,7 +215,7 @@ def _pruned(shape: Shape) -> Shape:
 def _too_long(node: Node) -> JobError:
     return JobError(
         f"schema: the shortest value for {node.pointer} is longer than the limit of {MAX_SHORTEST:,} "
-        "characters. Lower `minItems` or `minLength`, or put less in `required`"
+        "characters. Lower `minItems`, `minProperties` or `minLength`, or put less in `required`"
     )
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from typing import Any
@@ -10,21 +11,23 @@ import jsonschema_rs
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed, Veto
+from batchgen.grammar.answer import Closed, Summary, Veto
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.budget import usual_tokens
 from batchgen.grammar.closing import close_json
-from batchgen.grammar.columns import Columns
+from batchgen.grammar.columns import Columns, Written
 from batchgen.grammar.description import describe_schema
 from batchgen.grammar.document import Document
 from batchgen.grammar.filler import settle
 from batchgen.grammar.lark import write_lark
 from batchgen.grammar.limits import MAX_ANSWER_DEPTH
 from batchgen.grammar.numbers import Numbers
-from batchgen.grammar.partial import Partial, read_partial
+from batchgen.grammar.partial import Partial, is_too_deep, read_partial
 from batchgen.grammar.reader import read_schema
 from batchgen.grammar.shapes import Array, Constants, Node, Object, reachable, shape_admits, to_json
-from batchgen.grammar.unique import has_unique_labels, repeat_veto
+from batchgen.grammar.strings import TooIntricate
+from batchgen.grammar.summary import summarise_json
+from batchgen.grammar.unique import repeat_veto, unique_arrays, without_repeats
 
 
 class JsonFormat(AnswerFormat):
@@ -39,7 +42,8 @@ class JsonFormat(AnswerFormat):
         self.warnings = document.warnings()
         self.fields = self._columns.fields
         self.labels = _labels(root)
-        self.has_vetoes = has_unique_labels(root)
+        self._unique = unique_arrays(root)
+        self.has_vetoes = any(shape.unique_labels for shape in self._unique)
         self.usual_tokens = usual_tokens(root)
         self.shortest = (Closed(root.shortest or "", tuple(field.name for field in self.fields)),)
 
@@ -58,16 +62,29 @@ class JsonFormat(AnswerFormat):
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return self._columns.arrays(texts)
 
+    def summarise(self, prefix: bytes) -> Summary | None:
+        return summarise_json(self._root, prefix)
+
     def veto(self, prefix: bytes) -> Veto | None:
         return repeat_veto(self._root, prefix)
 
     def close(self, prefix: str) -> Closed | None:
         partial = read_partial(prefix)
         text = close_json(self._root, partial)
-        return None if text is None else Closed(text, self._filled(partial, text))
+        return None if text is None else Closed(self.tidy(text), self._filled(partial, text))
+
+    def tidy(self, text: str) -> str:
+        if not self._unique or is_too_deep(text):
+            return text
+        value = json.loads(text, parse_float=Written)
+        if self._validator.is_valid(json.loads(text)):
+            return text
+        with suppress(TooIntricate):
+            return _as_written(without_repeats(self._root, value))
+        return text
 
     def problem(self, text: str) -> str | None:
-        if text.count("[") + text.count("{") > MAX_ANSWER_DEPTH and read_partial(text).text != text:
+        if is_too_deep(text):
             return f"the answer is nested deeper than the limit of {MAX_ANSWER_DEPTH}"
         try:
             value = json.loads(text)
@@ -96,6 +113,15 @@ class JsonFormat(AnswerFormat):
             for index, name in enumerate(names)
             if name not in finished and (index >= reached or name in value)
         )
+
+
+def _as_written(value: Any) -> str:
+    """JSON in which each number keeps all its digits."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_written, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(name)}: {_as_written(item)}" for name, item in value.items()) + "}"
+    return value.text if isinstance(value, Written) else to_json(value)
 
 
 def _labels(root: Node) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from batchgen.grammar.document import Site
 from batchgen.grammar.numbers import Numbers, exact
 from batchgen.grammar.patterns import Pattern, parse_pattern
 from batchgen.grammar.shapes import Text
-from batchgen.grammar.string_formats import FORMAT_LENGTHS, INTEGER_FORMATS, STRING_FORMATS
+from batchgen.grammar.string_formats import INTEGER_FORMATS, STRING_FORMATS
 from batchgen.grammar.strings import Strings, TooIntricate
 
 _UNBOUNDED = 100_000  # no answer is this long, so a larger maximum would only cost time
@@ -104,8 +104,6 @@ def read_text(clause: Clause) -> Text:
     formats = [name for name in dict.fromkeys(names) if name in STRING_FORMATS]
     for name in formats:
         strings = matching(strings, _parse(STRING_FORMATS[name], search=False))
-        if (most := FORMAT_LENGTHS.get(name)) and low <= most:
-            strings = replace(strings, max_length=most if high is None else min(most, high))
     return Text(strings, formats[0] if formats else None, tuple(clause.values("pattern")))
 
 

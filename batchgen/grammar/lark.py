@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 
 from batchgen.errors import JobError
-from batchgen.grammar.limits import MAX_GRAMMAR_BYTES
+from batchgen.grammar.limits import MAX_GRAMMAR_BYTES, MAX_RULES
 from batchgen.grammar.numbers import Numbers
 from batchgen.grammar.shapes import Array, Constants, Node, Object, Shape, Text, reachable, to_json
 
@@ -40,10 +40,11 @@ class _Writer:
     def _define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}")
         self._size += len(self._lines[-1])
-        if self._size > MAX_GRAMMAR_BYTES:
+        if self._size > MAX_GRAMMAR_BYTES or len(self._lines) > MAX_RULES:
             raise JobError(
                 f"schema: near {self._pointer}, the grammar passes the limit of {MAX_GRAMMAR_BYTES >> 20} "
-                "MiB. Use fewer `properties`, or drop `minProperties` and `maxProperties`"
+                f"MiB or {MAX_RULES:,} rules. Use fewer `properties`, or drop `minProperties` and "
+                "`maxProperties`"
             )
 
     def _symbol(self, prefix: str, body: str) -> str:

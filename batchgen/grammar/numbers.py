@@ -9,6 +9,7 @@ from fractions import Fraction
 
 INT64 = (-(1 << 63), (1 << 63) - 1)
 _DECIMALS = 15
+_MOST_DECIMALS = 30  # when a bound has more than `_DECIMALS`
 _LARGEST = 10**21 - 1  # without an exponent
 _EXPONENT = r"[1-9](\.[0-9]{1,15})?[eE][+-]?[0-9]{1,2}"
 _MAX_LISTED = 300
@@ -63,6 +64,20 @@ class Numbers:
                     return _write(value, decimals)
         return None
 
+    @property
+    def has_usable_step(self) -> bool:
+        """llguidance finds a step's digits by multiplying a float by ten, and keeps them in 32 bits."""
+        decimals, low, high, step = self._scaled()
+        if step == 1 or (high - low) // step < _MAX_LISTED:
+            return decimals <= _MOST_DECIMALS
+        return step < 1 << 32 and math.prod([10] * decimals, start=step / 10**decimals) == step
+
+    def few_integers(self) -> range | None:
+        """The members, when they are integers and few enough to list."""
+        _, low, high, step = self._scaled()
+        is_short = self.integer and (high - low) // step < _MAX_LISTED
+        return range(-(-low // step) * step, high + 1, step) if is_short else None
+
     def lark(self) -> str:
         """A terminal, or an inline schema when only llguidance's arithmetic can express the step."""
         decimals, low, high, step = self._scaled()
@@ -97,9 +112,14 @@ class Numbers:
         """The count of decimals, then the bounds and the step in units of the last decimal."""
         step = self.multiple_of(Fraction(1)).step if self.integer else self.step
         bounds = [bound[0] for bound in (self.low, self.high) if bound]
-        decimals = _decimals(step) if step else max([_DECIMALS, *(_decimals(bound) + 1 for bound in bounds)])
+        # With more digits than a float holds, a number could round to a bound that is excluded.
+        excluded = (len(str(int(abs(bound[0])))) - 1 for bound in (self.low, self.high) if bound and bound[1])
+        usual = _DECIMALS - max(excluded, default=0)
+        needed = (min(_decimals(bound) + 1, _MOST_DECIMALS) for bound in bounds)
+        decimals = _decimals(step) if step else max([usual, *needed])
         scale = 10**decimals
-        largest = max([_LARGEST, *(min(int(abs(bound)) * 10, 10**300) for bound in bounds)]) * scale
+        nearest = max(0, self.low[0] if self.low else 0, -self.high[0] if self.high else 0)
+        largest = max(_LARGEST, 10 ** len(str(int(nearest))) * 10 - 1) * scale
         low, high = INT64 if self.integer else (-largest, largest)
         if self.low:
             value, exclusive = self.low

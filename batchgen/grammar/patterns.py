@@ -9,6 +9,7 @@ from typing import Any
 
 from batchgen.grammar import charsets
 from batchgen.grammar.charsets import Ranges
+from batchgen.grammar.limits import MAX_PATTERN, MAX_PATTERN_RANGES
 
 # The standard library's parser has no public name, but its trees have long been stable.
 _parser: Any = import_module("re._parser")
@@ -60,6 +61,8 @@ def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Patter
     Without `unicode`, `\w` and its kin hold only what both JavaScript and Python agree on. `\d` always
     does, since nobody who writes it wants Oriya digits.
     """
+    if len(source) > MAX_PATTERN:
+        raise ValueError(f"it is longer than the limit of {MAX_PATTERN:,} characters")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `[[` and `--` in a class are ordinary characters
@@ -82,11 +85,13 @@ def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Patter
 def _as_python(source: str) -> str:
     """Respell what JavaScript has and Python lacks."""
     pieces, in_class = list[str](), False
+    count = 0
     for piece in re.findall(r"\\[pPu]\{[^}]*\}|\\c[A-Za-z]|\\k<\w+>|\\.|\(\?<(?=\w)|\[\^\]|.", source, re.S):
         if piece[:3] in (r"\p{", r"\P{"):
             if not (ranges := charsets.category(piece[3:-1])):
                 raise ValueError(rf"{piece} is not a general category such as \p{{L}}. List the characters")
             ranges = ranges if piece[1] == "p" else charsets.complement(ranges)
+            _check_ranges(count := count + len(ranges))
             spelled = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
             piece = spelled if in_class else f"[{spelled}]"
         elif piece.startswith(r"\u{"):
@@ -106,6 +111,11 @@ def _as_python(source: str) -> str:
     return "".join(pieces)
 
 
+def _check_ranges(count: int) -> None:
+    if count > MAX_PATTERN_RANGES:
+        raise ValueError(f"its classes pass the limit of {MAX_PATTERN_RANGES:,} ranges")
+
+
 def _is_anchor(item: Any, name: str) -> bool:
     return bool(item[0].name == "AT" and item[1].name.startswith(name))
 
@@ -121,6 +131,7 @@ class _Translator:
         self.exact = True
         self._flags = flags
         self._unicode = unicode and not flags & re.ASCII
+        self._ranges = 0
         self._groups: dict[int, Regex] = {}
 
     def chain(self, items: Sequence[Any], left: bool | None = None, right: bool | None = None) -> Regex:
@@ -189,6 +200,8 @@ class _Translator:
         return self._chars(ranges, negated=negated)
 
     def _chars(self, ranges: Sequence[tuple[int, int]], *, negated: bool) -> Regex:
+        self._ranges += len(ranges)
+        _check_ranges(self._ranges)
         merged = charsets.union(ranges)
         outside = charsets.complement(charsets.either_case(merged) if self._flags & re.I else merged)
         return Chars(outside if negated else charsets.complement(outside))

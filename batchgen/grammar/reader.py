@@ -61,6 +61,10 @@ class _Reader:
         speaking = always & Clause(tuple(common))
         node.is_record |= any(speaking.values("properties"))
         node.description = str(next(iter(speaking.values("description")), ""))
+        for site in (site for clause in clauses for site in clause.sites if site not in speaking.sites):
+            values = keywords.listed_values(Clause((site,))) or []
+            if len(values) == 1 and (meaning := site.get("description") or site.get("title")):
+                node.meanings[to_json(values[0])] = str(meaning)
         for site in speaking.having("x-arrow")[::-1]:
             checked_type(site)
             node.arrow = site.get("x-arrow")
@@ -87,9 +91,13 @@ class _Reader:
             elif type_name == "string":
                 yield from text_outside(self._text(clause), rivals)
             else:
-                yield from numbers_outside(
-                    keywords.read_numbers(clause, integer=type_name == "integer"), rivals
-                )
+                numbers = keywords.read_numbers(clause, integer=type_name == "integer")
+                if not numbers.has_usable_step and (sites := clause.having("multipleOf")):
+                    raise sites[0].error(
+                        "multipleOf",
+                        "cannot be enforced. Use a rounder step, or narrow `minimum` and `maximum`",
+                    )
+                yield from numbers_outside(numbers, rivals)
 
     def _constants(self, clause: Clause, values: list[Any]) -> Constants:
         types = keywords.allowed_types(clause)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from batchgen.grammar.numbers import Numbers
@@ -16,6 +17,7 @@ class Node:
     pointer: str
     shapes: tuple["Shape", ...] = ()
     description: str = ""
+    meanings: dict[str, str] = field(default_factory=dict)  # of constants that are described one by one
     arrow: str | None = None  # the value of `x-arrow`
     is_record: bool = False  # lists properties outside any union, so its shapes are variants of one object
     shortest: str | None = None  # as JSON; None when no value is allowed
@@ -47,6 +49,11 @@ class Array:
             return None
         return self.first[index] if index < len(self.first) else self.rest
 
+    @cached_property
+    def unique_labels(self) -> tuple[str, ...] | None:
+        """What the items are chosen from, when that is a list and none may be repeated."""
+        return constants(self.rest) if self.unique and self.rest else None
+
 
 @dataclass(frozen=True)
 class Property:
@@ -70,8 +77,12 @@ class Object:
     min_properties: int
     max_properties: int | None
 
+    @cached_property
+    def _listed(self) -> dict[str, Node]:
+        return {each.name: each.node for each in self.properties}
+
     def member(self, name: str) -> Node | None:
-        listed = next((each.node for each in self.properties if each.name == name), None)
+        listed = self._listed.get(name)
         return listed or next((extra.node for extra in self.extras if admits(extra.names, name)), None)
 
 
@@ -104,13 +115,16 @@ def reachable(root: Node) -> list[Node]:
 
 
 def constants(node: Node) -> tuple[str, ...] | None:
-    """The node's values as JSON, when it lists them all."""
-    listed = [shape.texts for shape in node.shapes if isinstance(shape, Constants)]
-    return (
-        tuple(dict.fromkeys(t for texts in listed for t in texts))
-        if len(listed) == len(node.shapes)
-        else None
-    )
+    """The node's values as JSON, when they are listed or are a few integers."""
+    texts: list[str] = []
+    for shape in node.shapes:
+        if isinstance(shape, Constants):
+            texts += shape.texts
+        elif isinstance(shape, Numbers) and (members := shape.few_integers()) is not None:
+            texts += map(str, members)
+        else:
+            return None
+    return tuple(dict.fromkeys(texts))
 
 
 def admits(node: Node | None, value: Any) -> bool:
@@ -123,7 +137,7 @@ def shape_admits(shape: Shape, value: Any) -> bool:
     if isinstance(shape, Text):
         return isinstance(value, str) and value in shape.strings
     if isinstance(shape, Numbers):
-        return type(value) in (int, float) and value in shape
+        return isinstance(value, int | float) and not isinstance(value, bool) and value in shape
     if isinstance(shape, Array):
         return (
             isinstance(value, list)

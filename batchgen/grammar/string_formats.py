@@ -12,8 +12,10 @@ _DURATION_TIME = f"T({_N}H({_N}M({_N}S)?)?|{_N}M({_N}S)?|{_N}S)"
 _DURATION = f"P(({_N}Y({_N}M({_N}D)?)?|{_N}M({_N}D)?|{_N}D)({_DURATION_TIME})?|{_DURATION_TIME}|{_N}W)"
 
 _LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
-_HOST = rf"{_LABEL}(\.{_LABEL})*"
-_EMAIL = rf"[a-zA-Z0-9_%+'-]+(\.[a-zA-Z0-9_%+'-]+)*@({_LABEL}\.)+[a-zA-Z]{{2,24}}"
+# Standards cap the lengths, so a model that rambles is stopped before the validator would refuse it.
+_HOST = rf"(?=.{{1,63}}$){_LABEL}(\.{_LABEL})*"
+_ATOM = "[a-zA-Z0-9_%+'-]+"
+_EMAIL = rf"(?=[^@]{{1,64}}@[^@]{{1,63}}$){_ATOM}(\.{_ATOM})*@({_LABEL}\.)+[a-zA-Z]{{2,24}}"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _HEX = "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
@@ -62,9 +64,6 @@ STRING_FORMATS = {
     "relative-json-pointer": f"(0|[1-9][0-9]{{0,8}})(#|{_POINTER})",
     "byte": "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }
-
-# Standards cap these, so a model that rambles is stopped before the validator would refuse it.
-FORMAT_LENGTHS = {"email": 70, "idn-email": 70, "hostname": 63, "idn-hostname": 63}
 
 INTEGER_FORMATS = {
     **{f"int{bits}": (-(1 << bits - 1), (1 << bits - 1) - 1) for bits in (8, 16, 32, 64)},

@@ -4,12 +4,15 @@ import heapq
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 
 from batchgen.grammar import charsets
+from batchgen.grammar.limits import MAX_SHORTEST
 from batchgen.grammar.patterns import Chain, Chars, Either, Regex, Repeat
 
-_MAX_STEPS = 30_000
+_MAX_STEPS = 5_000  # beyond one for each character that is needed
+_MAX_THREADS = 30_000
 _ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\\x7f')])
 # llguidance takes whole slices of the vocabulary at once when it finds this class in a terminal.
 _JSON_CHARACTER = (
@@ -45,14 +48,15 @@ class Strings:
         lengths: dict[Regex, int] = {}
         queue = [(0, 0, 0, prefix, self._states_after(prefix))]
         seen: dict[tuple[tuple[_State, ...], int], int] = {}
-        for _ in range(_MAX_STEPS):
+        needed = max([self.min_length, *(_fewest(regex, 0, lengths) for regex in self.required)])
+        for _ in range(_MAX_STEPS + needed if needed <= MAX_SHORTEST else 0):
             if not queue:
                 return None
             *_, text, states = heapq.heappop(queue)
             if len(text) >= self.min_length and self._accepts(states):
                 return text
             length = len(text) + 1
-            for character in _distinct_characters(states):
+            for character in _distinct_characters(frozenset(_classes(states))):
                 after = tuple(_step(state, character) for state in states)
                 key = (after, min(length, self.min_length))
                 if not all(after[: len(self.required)]) or seen.get(key, length + 1) <= length:
@@ -117,22 +121,28 @@ def _settle(rests: Iterable[_Rest]) -> _State:
                 stack.append((regex.body, 0, (regex, min(made + 1, regex.low), tail)))
             elif made < regex.high:
                 stack.append((regex.body, 0, (regex, made + 1, tail)))
-        if len(seen) > _MAX_STEPS:
+        if len(seen) > _MAX_THREADS:
             raise TooIntricate
     return frozenset(settled)
 
 
-def _heads(state: _State) -> Iterator[tuple[charsets.Ranges, _Rest]]:
-    return ((rest[0].ranges, rest[2]) for rest in state if rest and isinstance(rest[0], Chars))
+def _classes(states: Iterable[_State]) -> Iterator[Chars]:
+    return (rest[0] for state in states for rest in state if rest and isinstance(rest[0], Chars))
 
 
 def _step(state: _State, character: str) -> _State:
-    return _settle(tail for ranges, tail in _heads(state) if charsets.contains(ranges, ord(character)))
+    code = ord(character)
+    return _settle(
+        rest[2]
+        for rest in state
+        if rest and isinstance(rest[0], Chars) and charsets.contains(rest[0].ranges, code)
+    )
 
 
-def _distinct_characters(states: tuple[_State, ...]) -> Iterable[str]:
-    """One character for each way in which the states can move."""
-    sets = list({ranges for state in states for ranges, _ in _heads(state)})
+@lru_cache(maxsize=1024)
+def _distinct_characters(classes: frozenset[Chars]) -> Iterable[str]:
+    """One character for each way in which these classes can match."""
+    sets = list({each.ranges for each in classes})
     edges = {edge for ranges in sets for low, high in ranges for edge in (low, high + 1)} | {0, 0xE000}
     moves: dict[tuple[bool, ...], str] = {}
     for code in (*map(ord, charsets.PLAIN), *sorted(edges, key=lambda edge: (edge < 0xA1, edge))):

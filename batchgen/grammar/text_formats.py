@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed
+from batchgen.grammar.answer import Closed, Summary, split_last_character
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.budget import FREE_TEXT_TOKENS, string_tokens
 from batchgen.grammar.byte_search import finish_bytes
 from batchgen.grammar.lark import literal
-from batchgen.grammar.limits import MAX_SCHEMA_VALUES, MAX_SHORTEST, MAX_SOURCE_BYTES
+from batchgen.grammar.limits import MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
+from batchgen.grammar.matchers import byte_matcher, check_size
 from batchgen.grammar.numbers import INT64
 from batchgen.grammar.patterns import parse_pattern
 from batchgen.grammar.strings import Strings, TooIntricate
-from batchgen.grammar.vocabulary import byte_matcher
 
 _RESULT = ("result",)
 
@@ -48,6 +48,10 @@ class FreeText(_TextFormat):
 
     def describe(self) -> str:
         return ""
+
+    def summarise(self, prefix: bytes) -> Summary | None:
+        unfinished = split_last_character(prefix)[1]
+        return Summary(unfinished, in_plain_text=not unfinished)
 
     def close(self, prefix: str) -> Closed | None:
         return Closed(prefix, _RESULT)
@@ -100,15 +104,15 @@ class RegexText(_TextFormat):
     """The whole answer matches, in Python's dialect."""
 
     def __init__(self, source: str) -> None:
-        if len(source) > MAX_SHORTEST:
-            raise JobError(f"regex: longer than the limit of {MAX_SHORTEST:,} characters. Use a `grammar`")
         try:
             pattern = parse_pattern(source, search=False, unicode=True)
             self._check = None if pattern.exact else re.compile(source)
             self._strings = Strings(pattern.required, pattern.forbidden)
             shortest = self._strings.complete()
         except (ValueError, re.error) as error:
-            raise JobError(f"regex: {source[:80]!r} is not a valid regular expression: {error}") from error
+            raise JobError(
+                f"regex: {source[:80]!r} is not a regular expression that can be used: {error}"
+            ) from error
         except TooIntricate as error:
             raise JobError(
                 f"regex: no short text was found that matches {source[:80]!r}. Simplify it"
@@ -143,6 +147,7 @@ class LarkText(_TextFormat):
     def __init__(self, source: str) -> None:
         if len(source) > MAX_SOURCE_BYTES:
             raise JobError(f"grammar: larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB. Simplify it")
+        check_size(source)
         self._set_grammar("grammar", source, source)
         self._matcher = byte_matcher(source)
         if (shortest := self.close("")) is None:

@@ -1,14 +1,18 @@
 """A model's tokens as the grammar sees them."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from batchgen.errors import JobError
+from batchgen.grammar.matchers import new_matcher
 
 Mask = NDArray[np.uint32]
+
+_PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f\ufffd]+')
 
 
 class Vocabulary:
@@ -27,7 +31,7 @@ class Vocabulary:
         if not self.end_tokens:
             raise JobError("the model names no end token that it can write. Set `eos_token_id` in its config")
         try:
-            self._tokenizer = LLTokenizer(tokenizer_json.lstrip(), eos_token=sorted(self.end_tokens))
+            self._tokenizer = LLTokenizer(_verbatim(tokenizer_json), eos_token=sorted(self.end_tokens))
         except ValueError as error:
             raise JobError(
                 f"this model's tokenizer cannot be used with a grammar: {error}. "
@@ -39,6 +43,7 @@ class Vocabulary:
         self._ordinary[[token for token in control if 0 <= token < size]] = False
         self.text_mask = self.mask_of(np.flatnonzero(self._ordinary))
         self._answer_mask = self.text_mask | self.mask_of(sorted(self.end_tokens))
+        self._plain_lengths: dict[int, int] = {}
 
     def mask_of(self, tokens: Sequence[int] | NDArray[np.intp]) -> Mask:
         bits = np.zeros(-(-self.width // 32) * 32, dtype=np.bool_)
@@ -54,6 +59,13 @@ class Vocabulary:
     def is_ordinary(self, token: int) -> bool:
         return bool(self._ordinary[token])
 
+    def plain_length(self, token: int) -> int:
+        """The count of the token's characters if all are whole and need no escape in JSON, or else 0."""
+        if (length := self._plain_lengths.get(token)) is None:
+            text = self.decode([token]).decode(errors="replace")
+            length = self._plain_lengths[token] = len(text) if _PLAIN.fullmatch(text) else 0
+        return length
+
     def encode(self, text: bytes) -> list[int]:
         return self._without_control(self._tokenizer.tokenize_bytes(text))
 
@@ -61,15 +73,12 @@ class Vocabulary:
         return self._tokenizer.decode_bytes(list(tokens))
 
     def matcher(self, lark: str) -> LLMatcher:
-        return _matcher(self._tokenizer, lark)
+        return new_matcher(self._tokenizer, lark)
 
     def allowed(self, matcher: LLMatcher) -> Mask:
-        words = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: len(self._answer_mask)]
-        if len(words) == len(self._answer_mask):
-            return words & self._answer_mask
-        mask = np.zeros_like(self._answer_mask)
-        mask[: len(words)] = words & self._answer_mask[: len(words)]
-        return mask
+        usable = self._answer_mask if matcher.is_accepting() else self.text_mask
+        words = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: len(usable)]
+        return usable & (words if len(words) == len(usable) else np.pad(words, (0, len(usable) - len(words))))
 
     def forced(self, matcher: LLMatcher) -> list[int]:
         return self._without_control(matcher.compute_ff_tokens())
@@ -88,22 +97,9 @@ class Vocabulary:
         return spelled
 
 
-def byte_matcher(lark: str) -> LLMatcher:
-    """A matcher whose tokens 0 to 255 are the bytes, for work that needs no model."""
-    return _matcher(LLTokenizer("byte"), lark)
-
-
-def failure(matcher: LLMatcher) -> str:
-    return matcher.get_error().strip().partition("\n")[0][:300]
-
-
-def _matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
-    # The defaults suit a server that takes grammars from strangers, and turn away some real schemas.
-    limits = LLParserLimits(
-        max_items_in_row=30_000,
-        initial_lexer_fuel=10_000_000,
-        step_lexer_fuel=5_000_000,
-        step_max_items=500_000,
-        verbose_errors=False,
+def _verbatim(tokenizer_json: str) -> str:
+    """The tokenizer without steps that change the text, since forced tokens must spell the forced bytes."""
+    text = re.sub(
+        r'"type"\s*:\s*"NFK?[CD]"', '"type": "Sequence", "normalizers": []', tokenizer_json.lstrip()
     )
-    return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+    return re.sub(r'("ByteLevel"\s*,\s*"add_prefix_space"\s*:\s*)true', r"\1false", text)
