@@ -1,5 +1,6 @@
 """Builds the native CPU kernels, once for each instruction set. The rest is in pyproject.toml."""
 
+import copy
 import platform
 from pathlib import Path
 
@@ -28,13 +29,14 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 class BuildEachApart(build_ext):
     """The builds share a source file, so each needs its own folder for the object file."""
 
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.parallel = self.parallel or True
+
     def build_extension(self, extension: Extension) -> None:
-        shared = self.build_temp
-        self.build_temp = str(Path(shared, extension.name))
-        try:
-            super().build_extension(extension)
-        finally:
-            self.build_temp = shared
+        apart = copy.copy(self)
+        apart.build_temp = str(Path(self.build_temp, extension.name))
+        build_ext.build_extension(apart, extension)
 
 
 def library(name: str, source: str, compile_flags: list[str], link_flags: list[str]) -> Extension:

@@ -1,7 +1,7 @@
 """Feeds prompts to an engine, and turns what comes back into answers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from batchgen.engine.request import Completion, Request
@@ -74,9 +74,11 @@ class Generation:
         self._attempts[request] = _Attempt(prompt, guide, number)
 
     def _step(self) -> list[Answered]:
-        before = self.engine.totals.computed_tokens
-        completions = self.engine.step()
-        self._usage.computed_tokens += self.engine.totals.computed_tokens - before
+        usage, before = self._usage, replace(self.engine.totals)
+        completions, after = self.engine.step(), self.engine.totals
+        usage.computed_tokens += after.computed_tokens - before.computed_tokens
+        usage.drafted_tokens += after.drafted_tokens - before.drafted_tokens
+        usage.accepted_tokens += after.accepted_tokens - before.accepted_tokens
         return [answered for completion in completions if (answered := self._finish(completion))]
 
     def _finish(self, completion: Completion) -> Answered | None:
@@ -94,6 +96,7 @@ class Generation:
             )
             return None
         usage.generated += 1
+        usage.shared_tokens += completion.num_shared
         usage.prompt_tokens += len(completion.request.prompt)
         error = f"{answer.error} (after {ATTEMPTS} attempts)" if answer.retryable else answer.error
         stored = StoredAnswer(prompt.key, answer.status, answer.text, error, answer.filled, answer.thinking)

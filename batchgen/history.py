@@ -13,6 +13,7 @@ from batchgen.io import AnswerStore, Sink
 from batchgen.summary import Summary
 
 _COUNTS = ("rows", "ok", "truncated", "skipped", "errors")
+_KEPT_RUNS = 30
 
 
 class History:
@@ -20,9 +21,14 @@ class History:
         self._store = store
         self._sink = sink
         self._note = "run " + hashlib.sha256(json.dumps(sink.name).encode()).hexdigest()[:16]
+        self._log = self._note.replace("run", "runs", 1)
 
     def last(self) -> dict[str, Any] | None:
         return self._store.read_note(self._note)
+
+    def runs(self) -> list[dict[str, Any]]:
+        """The last runs that generated something, oldest first: `started`, `summary` and `timeline`."""
+        return list((self._store.read_note(self._log) or {}).get("runs", []))
 
     def is_running(self) -> bool:
         """Whether the last run is alive. One on another machine counts as alive until it ends."""
@@ -37,9 +43,15 @@ class History:
 
     def end(self, summary: Summary, stamp: str | None, answers: int) -> None:
         """With a `stamp`, a run with the same one may stop at once while the output stays as it is."""
-        result = {"ended": now(), "summary": summary.as_dict(), "answers": answers}
+        result = (self.last() or {}) | {
+            "ended": now(),
+            "summary": summary.as_dict(),
+            "timeline": summary.timeline,
+        }
         stamps = [stamp, self._sink.stamp()] if stamp else None
-        self._store.write_note(self._note, (self.last() or {}) | result | {"stamps": stamps})
+        self._store.write_note(self._note, result | {"answers": answers, "stamps": stamps})
+        if summary.generated:
+            self._store.write_note(self._log, {"runs": [*self.runs(), result][-_KEPT_RUNS:]})
 
     def recall(self, stamp: str | None, summary: Summary) -> bool:
         """Fills `summary` in from the last run, if that one's output is still the right one."""

@@ -97,6 +97,7 @@ class Run:
                 slots_done += sum(each.prompt.slots for each in finished)
                 summary.rows_done = slots_done // questions
                 summary.remaining -= len(finished)
+                summary.mark_time()
                 if summary.remaining:
                     self._report()
         self._repeatable = not saver.saw_passing_failure
@@ -127,6 +128,7 @@ class Run:
         with summary.loading():
             engine = self.options.start_engine(model, job.model.dtype, job.engine, schedule.demand)
         summary.kernels, summary.precision = engine.kernels, engine.precision
+        summary.mark_time()
         self._enter("generating")
         return engine
 

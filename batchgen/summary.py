@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 Phase = Literal["starting", "planning", "loading", "generating", "publishing", "done"]
 
+_TIMELINE_POINTS = 100
+
 
 @dataclass
 class Usage:
@@ -15,11 +17,17 @@ class Usage:
     """Prompts that the model answered in this run."""
     prompt_tokens: int = 0
     """The tokens in those prompts, as a server would count them."""
+    shared_tokens: int = 0
+    """Those of them that another prompt had already computed."""
     computed_tokens: int = 0
     """Every token that went through the model, answers' included."""
     output_tokens: int = 0
     forced_tokens: int = 0
     """The output tokens that the grammar left no choice about."""
+    drafted_tokens: int = 0
+    """The computed tokens that were speculation's guesses."""
+    accepted_tokens: int = 0
+    """Those guesses that proved right."""
     retries: int = 0
 
     @property
@@ -58,6 +66,8 @@ class Summary(Usage):
     """3 when `error_rate` is above the job's `max_error_rate`."""
 
     rows_done: int = field(default=0, repr=False)
+    timeline: list[tuple[float, int, int]] = field(default_factory=list, repr=False)
+    """Seconds from the start, `rows_done` and `computed_tokens`, at times while the model ran."""
     _started: float = field(default_factory=time.monotonic, repr=False, compare=False)
 
     @property
@@ -72,6 +82,17 @@ class Summary(Usage):
             yield
         finally:
             self.load_seconds += time.monotonic() - start
+
+    def mark_time(self) -> None:
+        """The last point is always the latest, and the others thin out as the run grows."""
+        points, now = self.timeline, self.elapsed
+        if len(points) > 1 and points[-1][0] - points[-2][0] < max(
+            0.5, (now - points[0][0]) / _TIMELINE_POINTS
+        ):
+            points.pop()
+        points.append((round(now, 2), self.rows_done, self.computed_tokens))
+        if len(points) > 2 * _TIMELINE_POINTS:
+            del points[1:-1:2]
 
     def stop_clock(self) -> None:
         self.run_seconds = self.elapsed - self.load_seconds

@@ -23,9 +23,9 @@ def _before_last_choice(prompt: Prompt, tokens: list[int], answer: bytes) -> int
     sequence, needed = Sequence(prompt.question.request(tokens, prompt.sample)[0]), 0
     while not sequence.finished:
         needed = sequence.num_output
-        rest = answer[len(vocabulary.decode(sequence.tokens[len(tokens) :])) :]
+        rest = answer[len(vocabulary.decode(sequence.output)) :]
         splits = (vocabulary.encode(rest[:size])[0] for size in range(min(len(rest), 32), 0, -1))
-        token = next((t for t in splits if int(sequence.mask[t >> 5]) >> (t & 31) & 1), None)
+        token = next((t for t in splits if sequence.choice.allows(t)), None)
         if token is None:
             break
         sequence.choose(token)

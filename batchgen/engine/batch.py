@@ -26,15 +26,18 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
-        choosers = []
+        choosers: list[int] = []
         tables = np.zeros((len(step.chunks), max(len(c.sequence.table) for c in step.chunks)), np.int32)
         for owner, chunk in enumerate(step.chunks):
-            tokens += chunk.sequence.tokens[chunk.start : chunk.stop]
-            positions += range(chunk.start, chunk.stop)
-            owners += [owner] * (chunk.stop - chunk.start)
-            tables[owner, : len(chunk.sequence.table)] = [page.number for page in chunk.sequence.table]
-            if chunk.chooses:
-                choosers.append(len(tokens) - 1)
+            sequence, draft = chunk.sequence, chunk.draft
+            if chunk.chooses:  # a choice is made from the state of the token before it
+                before_output = len(tokens) - chunk.start + len(sequence.request.prompt) - 1
+                choosers += [before_output + choice.position for choice in (sequence.choice, *draft.choices)]
+            tokens += sequence.tokens[chunk.start : chunk.stop]
+            tokens += draft.tokens
+            positions += range(chunk.start, chunk.stop + len(draft.tokens))
+            owners += [owner] * (len(tokens) - len(owners))
+            tables[owner, : len(sequence.table)] = [page.number for page in sequence.table]
         copies = [n for copy in step.copies for n in (copy.source.number, copy.target.number, copy.count)]
         return cls(
             _ints(tokens),

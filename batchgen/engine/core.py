@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from batchgen.engine.batch import Batch
 from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.request import Completion, Request, Totals
-from batchgen.engine.sampler import choose_tokens
-from batchgen.engine.scheduler import Limits, Scheduler, Step
+from batchgen.engine.sampler import Chosen, choose_tokens
+from batchgen.engine.scheduler import Chunk, Limits, Scheduler, Step
 from batchgen.engine.sequence import Sequence
+from batchgen.engine.speculation import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,11 @@ class Model(Protocol):
 
 
 class Engine:
-    def __init__(self, model: Model, pool: PagePool, limits: Limits) -> None:
+    def __init__(
+        self, model: Model, pool: PagePool, limits: Limits, speculator: Speculator | None = None
+    ) -> None:
         self.model = model
+        self.speculator = speculator
         self.scheduler = Scheduler(pool, limits)
         self.totals = Totals()
         self._cache = model.new_cache(pool.num_pages)
@@ -75,6 +80,8 @@ class Engine:
         """Run the model once, and return the requests that have finished since the last call."""
         step = self.scheduler.schedule()
         if step.chunks:
+            if self.speculator:
+                self.speculator.add_drafts(self.scheduler, step)
             self._run(step)
         finished, self._ready = self._ready, []
         return finished
@@ -96,11 +103,12 @@ class Engine:
             yield from self.step()
 
     def _run(self, step: Step) -> None:
-        choosers = [chunk.sequence for chunk in step.chunks if chunk.chooses]
+        chunks = [chunk for chunk in step.chunks if chunk.chooses]
+        choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
         try:
             with torch.inference_mode():
                 hidden = self.model.forward(Batch.of(step), self._cache)
-                tokens = choose_tokens(self.model.head, hidden, choosers)
+                chosen = iter(choose_tokens(self.model.head, hidden, choices))
         except BaseException as error:
             self.scheduler.abandon(step)
             if not _out_of_memory(error):
@@ -112,11 +120,25 @@ class Engine:
         self.totals.computed_tokens += step.num_tokens
 
         errors = {}
-        for sequence, token in zip(choosers, tokens, strict=True):
-            sequence.choose(token)
-            if not sequence.finished and (problem := self._too_long(sequence)):
-                sequence.finished, errors[sequence] = True, problem
+        for chunk in chunks:
+            self._advance(chunk, list(islice(chosen, 1 + len(chunk.draft.choices))))
+            if not chunk.sequence.finished and (problem := self._too_long(chunk.sequence)):
+                chunk.sequence.finished, errors[chunk.sequence] = True, problem
         self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
+
+    def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> None:
+        """Take the model's choices for as long as the draft that led to them was right."""
+        sequence, draft = chunk.sequence, chunk.draft
+        for token, decision in chosen:
+            drafted = len(sequence.tokens) - chunk.stop
+            sequence.num_computed = len(sequence.tokens)
+            sequence.choose(token, decision)
+            if draft.tokens[drafted : drafted + 1] != (token,):
+                break
+        self.totals.drafted_tokens += len(draft.tokens)
+        self.totals.accepted_tokens += sequence.num_computed - chunk.stop
+        if self.speculator:
+            self.speculator.learn(sequence)
 
     def _shrink(self, failed: Step) -> None:
         """Halve the batch. A sequence that runs out of memory one token at a time fails alone."""

@@ -31,6 +31,14 @@ class Guide(Protocol):
     def accept(self, token: int) -> None:
         """Consume one of the allowed tokens."""
 
+    def fork(self) -> "Guide":
+        """A copy that can go on without moving this one."""
+
+
+class Steering(Protocol):
+    def __call__(self, output: Sequence[int], allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
+        """What to add to the logits of the few tokens that are allowed after `output`."""
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -50,6 +58,18 @@ class Request:
     guide: Guide
     max_tokens: int
     sampling: Sampling = Sampling()
+    steering: Steering | None = None
+    record: bool = False  # whether its completion lists the decisions
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """One of the model's choices. Probabilities are among the allowed tokens, at a temperature of 1."""
+
+    position: int  # in the output
+    probability: float  # of the token that was chosen, after steering
+    allowed: NDArray[np.intp] | None = None  # when they were few
+    unsteered: NDArray[np.float32] | None = None  # their probabilities
 
 
 @dataclass(frozen=True)
@@ -58,9 +78,13 @@ class Completion:
     tokens: Sequence[int]
     num_forced: int
     error: str | None = None
+    decisions: Sequence[Decision] = ()
+    num_shared: int = 0  # of the prompt's tokens, those that were found in the cache
 
 
 @dataclass
 class Totals:
     steps: int = 0
     computed_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

@@ -1,56 +1,76 @@
 """Chooses each sequence's next token from among those that its guide allows."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.engine.request import Sampling
-from batchgen.engine.sequence import Sequence
+from batchgen.engine.request import Decision, Sampling
+from batchgen.engine.sequence import Choice
 
 Head = Callable[[Tensor, Tensor | None], Tensor]
+Logits = NDArray[np.float32]
+Chosen = tuple[int, Decision | None]
 
 # Full logits are large, so they are made for this many sequences at a time.
 FULL_HEAD_ROWS = 96
+# Tokens this far below the chosen one's logit are left out of its probability: each is under 1e-7 of it.
+NEGLIGIBLE = 16.0
 
 
-def choose_tokens(head: Head, hidden: Tensor, sequences: list[Sequence]) -> list[int]:
-    """`hidden` is [len(sequences), H]."""
-    chosen = [0] * len(sequences)
-    narrow = [(row, sequence.few) for row, sequence in enumerate(sequences) if sequence.few is not None]
-    wide = [row for row, sequence in enumerate(sequences) if sequence.few is None]
+def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
+    """`hidden` is [len(choices), H]."""
+    chosen: list[Chosen] = [(0, None)] * len(choices)
+    narrow = [(row, choice.few) for row, choice in enumerate(choices) if choice.few is not None]
+    wide = [row for row, choice in enumerate(choices) if choice.few is None]
 
     if narrow:
         union = np.unique(np.concatenate([few for _, few in narrow]))
         table = head(hidden[[row for row, _ in narrow]], torch.from_numpy(union)).numpy()
         for (row, few), logits in zip(narrow, table, strict=True):
-            chosen[row] = int(few[_pick(logits[union.searchsorted(few)], sequences[row])])
+            chosen[row] = _among_few(logits[union.searchsorted(few)], few, choices[row])
 
     for start in range(0, len(wide), FULL_HEAD_ROWS):
         rows = wide[start : start + FULL_HEAD_ROWS]
         for row, logits in zip(rows, head(hidden[rows], None).numpy(), strict=True):
-            chosen[row] = _pick_masked(logits, sequences[row])
+            chosen[row] = _among_many(logits, choices[row])
     return chosen
 
 
-def _pick_masked(logits: NDArray[np.float32], sequence: Sequence) -> int:
-    if sequence.request.sampling.temperature == 0:
-        best = int(logits.argmax())
-        if int(sequence.mask[best >> 5]) >> (best & 31) & 1:  # usual, and spares unpacking the mask
-            return best
-    bits = np.unpackbits(sequence.mask.view(np.uint8), count=len(logits), bitorder="little")
-    allowed = bits.view(np.bool_).nonzero()[0]
-    return int(allowed[_pick(logits[allowed], sequence)])
+def _among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
+    steered = logits if choice.bias is None else logits + choice.bias
+    index = _pick(steered, choice)
+    if not choice.record:
+        return int(few[index]), None
+    return int(few[index]), Decision(choice.position, float(_softmax(steered)[index]), few, _softmax(logits))
 
 
-def _pick(logits: NDArray[np.float32], sequence: Sequence) -> int:
-    sampling = sequence.request.sampling
-    if sampling.temperature == 0:
+def _among_many(logits: Logits, choice: Choice) -> Chosen:
+    token = int(logits.argmax())
+    if choice.sampling.temperature or not choice.allows(token):  # else the mask needs no unpacking
+        bits = np.unpackbits(choice.mask.view(np.uint8), count=len(logits), bitorder="little")
+        allowed = bits.view(np.bool_).nonzero()[0]
+        token = int(allowed[_pick(logits[allowed], choice)])
+    if not choice.record:
+        return token, None
+    rivals = (logits > logits[token] - NEGLIGIBLE).nonzero()[0]
+    rivals = rivals[choice.mask[rivals >> 5] >> (rivals & 31) & 1 == 1]
+    mass = float(np.exp(np.minimum(logits[rivals] - logits[token], 60)).sum())
+    return token, Decision(choice.position, 1 / max(mass, 1.0))
+
+
+def _softmax(logits: Logits) -> Logits:
+    weights = np.exp(logits - logits.max())
+    probabilities: Logits = weights / weights.sum()
+    return probabilities
+
+
+def _pick(logits: Logits, choice: Choice) -> int:
+    if choice.sampling.temperature == 0:
         return int(logits.argmax())
-    return sample(logits, sampling, _uniform(sequence))
+    return sample(logits, choice.sampling, choice.uniform)
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> int:
@@ -71,11 +91,3 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, uniform: float) -> i
         kept = np.sort(kept[: weights[kept].cumsum().searchsorted(sampling.top_p * mass) + 1])
     cumulative = weights[kept].cumsum()
     return int(kept[min(int(cumulative.searchsorted(uniform * cumulative[-1], "right")), len(kept) - 1)])
-
-
-def _uniform(sequence: Sequence) -> float:
-    """A number in [0, 1) that depends on the seed, the sample's number and the tokens so far alone."""
-    sampling = sequence.request.sampling
-    digest = hashlib.blake2b(f"{sampling.seed}/{sampling.sample}/{sampling.attempt}/".encode(), digest_size=8)
-    digest.update(np.array(sequence.tokens, "<u4").tobytes())
-    return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53

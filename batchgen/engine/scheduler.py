@@ -5,10 +5,10 @@ spends one budget on them, oldest sequence first.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, pages_for
-from batchgen.engine.sequence import Sequence
+from batchgen.engine.sequence import Choice, Sequence
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,19 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """Guessed tokens that go through the model after a sequence's own, and the choices that follow them."""
+
+    tokens: tuple[int, ...] = ()
+    choices: tuple[Choice, ...] = ()
+
+
+@dataclass(frozen=True)
 class Chunk:
     sequence: Sequence
     start: int
     stop: int
+    draft: Draft = Draft()
 
     @property
     def chooses(self) -> bool:
@@ -43,7 +52,7 @@ class Step:
 
     @property
     def num_tokens(self) -> int:
-        return sum(chunk.stop - chunk.start for chunk in self.chunks)
+        return sum(chunk.stop - chunk.start + len(chunk.draft.tokens) for chunk in self.chunks)
 
 
 class Scheduler:
@@ -72,6 +81,15 @@ class Scheduler:
         while budget and self.num_preemptions == preemptions and (admitted := self._admit(step)):
             budget -= self._extend(admitted, min(len(admitted.tokens), admitted.num_computed + budget), step)
         return step
+
+    def add_draft(self, step: Step, index: int, draft: Draft) -> None:
+        """Lengthen one of the step's chunks, unless that would exceed the budget or make pages scarce."""
+        chunk = step.chunks[index]
+        needed = pages_for(chunk.stop + len(draft.tokens)) - len(chunk.sequence.table)
+        has_pages = needed <= 0 or needed + len(self.running) <= self.pool.num_available
+        if has_pages and step.num_tokens + len(draft.tokens) <= self.limits.max_batch_tokens:
+            chunk.sequence.table += [self.pool.allocate() for _ in range(needed)]
+            step.chunks[index] = replace(chunk, draft=draft)
 
     def complete(self, step: Step) -> None:
         for copy in step.copies:
@@ -125,6 +143,7 @@ class Scheduler:
         for page in held:
             self.pool.share(page)
         sequence.table, sequence.num_computed = list(match.whole), match.length
+        sequence.num_shared = min(sequence.num_shared, match.length)
         if match.partial:
             sequence.table.append(self.pool.allocate())
             step.copies.append(PageCopy(match.partial, sequence.table[-1], match.partial_length))

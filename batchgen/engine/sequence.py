@@ -1,27 +1,50 @@
 """A request while the engine works on it."""
 
+import copy
+import hashlib
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.pages import Page
-from batchgen.engine.request import Completion, Request
+from batchgen.engine.request import Completion, Decision, Request, Sampling
 
 # Up to this many allowed tokens are listed by id, and only their rows of the output head are multiplied.
 FEW_TOKENS = 256
 
 
+@dataclass(slots=True)
+class Choice:
+    """A place where more than one token is allowed, with all that decides it but the logits."""
+
+    position: int  # in the output
+    mask: NDArray[np.uint32]
+    few: NDArray[np.intp] | None  # the tokens in `mask`, ascending, when they are few
+    bias: NDArray[np.float32] | None  # for each of `few`
+    sampling: Sampling
+    uniform: float
+    record: bool
+
+    def allows(self, token: int) -> bool:
+        return token >> 5 < len(self.mask) and bool(int(self.mask[token >> 5]) >> (token & 31) & 1)
+
+
 class Sequence:
-    """A prompt and its answer so far. Unless it is finished, the model's next token is a real choice."""
+    """A prompt and its answer so far. Unless it is finished, its next token is `choice`."""
+
+    choice: Choice
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.guide = request.guide
         self.tokens = list(request.prompt)
         self.table: list[Page] = []
         self.num_computed = 0
         self.num_forced = 0
+        self.num_shared = len(request.prompt)  # the fewest that any admission found in the cache
+        self.decisions: list[Decision] = []
         self.finished = False
-        self.mask: NDArray[np.uint32] = np.zeros(0, np.uint32)
-        self.few: NDArray[np.intp] | None = None  # the tokens in `mask`, ascending, when they are few
         self._jump_to_next_choice()
         self.num_given = len(self.tokens)  # those before the first choice, which other sequences may share
 
@@ -30,40 +53,61 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def num_uncomputed(self) -> int:
-        return len(self.tokens) - self.num_computed
+    def output(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
 
-    def choose(self, token: int) -> None:
-        self.request.guide.accept(token)
+    def choose(self, token: int, decision: Decision | None = None) -> None:
+        if decision is not None:
+            self.decisions.append(decision)
+        self.guide.accept(token)
         self.tokens.append(token)
         self._jump_to_next_choice()
 
+    def fork(self) -> "Sequence":
+        """A copy to try tokens on. It owns no pages."""
+        twin = copy.copy(self)
+        twin.guide, twin.tokens, twin.table, twin.decisions = self.guide.fork(), list(self.tokens), [], []
+        return twin
+
     def completion(self, error: str | None = None) -> Completion:
-        return Completion(self.request, self.tokens[len(self.request.prompt) :], self.num_forced, error)
+        return Completion(self.request, self.output, self.num_forced, error, self.decisions, self.num_shared)
 
     def _jump_to_next_choice(self) -> None:
-        guide = self.request.guide
-        while not self._ended():
+        guide = self.guide
+        while True:
             self._append_forced(list(guide.forced()))
-            if self._ended():
+            if guide.done or self.num_output >= self.request.max_tokens:
                 break
-            self.mask = guide.allowed()
-            self.few = _few_tokens(self.mask)
-            if self.few is None or len(self.few) > 1:
+            mask = guide.allowed()
+            few = _few_tokens(mask)
+            if few is None or len(few) > 1:
+                self.choice = self._choice(mask, few)
                 return
-            if len(self.few) == 0:
+            if len(few) == 0:
                 break
-            guide.accept(int(self.few[0]))
-            self._append_forced([int(self.few[0])])
+            guide.accept(int(few[0]))
+            self._append_forced([int(few[0])])
         self.finished = True
+
+    def _choice(self, mask: NDArray[np.uint32], few: NDArray[np.intp] | None) -> Choice:
+        request = self.request
+        bias = request.steering(self.output, few) if request.steering and few is not None else None
+        uniform = self._uniform() if request.sampling.temperature else 0.0
+        return Choice(self.num_output, mask, few, bias, request.sampling, uniform, request.record)
+
+    def _uniform(self) -> float:
+        """A number in [0, 1) that depends on the seed, the sample's number and the tokens so far alone."""
+        sampling = self.request.sampling
+        digest = hashlib.blake2b(
+            f"{sampling.seed}/{sampling.sample}/{sampling.attempt}/".encode(), digest_size=8
+        )
+        digest.update(np.array(self.tokens, "<u4").tobytes())
+        return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
 
     def _append_forced(self, tokens: list[int]) -> None:
         del tokens[self.request.max_tokens - self.num_output :]
         self.tokens += tokens
         self.num_forced += len(tokens)
-
-    def _ended(self) -> bool:
-        return self.request.guide.done or self.num_output >= self.request.max_tokens
 
 
 def _few_tokens(mask: NDArray[np.uint32]) -> NDArray[np.intp] | None:

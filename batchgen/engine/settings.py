@@ -2,9 +2,10 @@
 
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, PositiveInt
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, PositiveInt, field_validator
 
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.pages import pages_for
@@ -12,6 +13,7 @@ from batchgen.errors import JobError
 
 Precision = Literal["auto", "bfloat16", "float32"]
 
+SPECULATION_MODES = ("auto", "always", "off")
 UNPLANNED_IDLE_TOKENS = 32_768
 
 
@@ -19,12 +21,36 @@ class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     device: Literal["auto", "cpu"] = "auto"
-    kernels: Literal["auto", "cpu", "reference", "baseline", "avx2", "avx512", "avx512_bf16"] = "auto"
+    kernels: Literal[
+        "auto",
+        "cpu",
+        "reference",
+        "baseline",
+        "neon_dot",
+        "avx2",
+        "avx2_vnni",
+        "avx512",
+        "avx512_vnni",
+        "avx512_bf16",
+    ] = "auto"
     threads: PositiveInt | None = None
     kv_cache: ByteSize | None = None
     max_batch_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 192
     share_prefixes: bool = True
+    speculate: str = Field(default="auto", min_length=1)  # one of SPECULATION_MODES, or a draft model
+
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _switch_as_mode(cls, value: object) -> object:
+        if isinstance(value, dict) and value.keys() == {"model"}:
+            return value["model"]
+        words = {"true": "auto", "on": "auto", "yes": "auto", "false": "off", "no": "off", "none": "off"}
+        return words.get(str(value).lower(), str(value) if isinstance(value, Path) else value)
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in SPECULATION_MODES else self.speculate
 
     def native_build(self) -> str | None:
         """The compiled kernels to use, or None for the reference."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.native import NativeKernels
 
 CASES = list(itertools.product(usable_builds(), [torch.float32, torch.bfloat16]))
@@ -47,3 +48,40 @@ def test_a_restricted_head_gives_the_full_heads_bits(kernels):
     head, x = kernels.output_head(torch.randn(333, 64).bfloat16()), torch.randn(9, 64).to(kernels.dtype)
     tokens = torch.tensor([0, 5, 63, 64, 200, 332])
     assert torch.equal(head(x, tokens), head(x, None)[:, tokens])
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 2, 1), (7, 30, 65), (200, 64, 330), (13, 1700, 40), (0, 8, 8)], ids=str
+)
+def test_int8_matches_its_reference(kernels, shape):
+    rows, depth, columns = shape
+    x = torch.randn(rows, depth).to(kernels.dtype)
+    x[:1] = 0
+    weight, bias = torch.randn(columns, depth) / depth**0.5, torch.randn(columns)
+    native, reference = (
+        NativeInt8Kernels(kernels.library.build, kernels.dtype),
+        ReferenceInt8Kernels(kernels.dtype),
+    )
+    # A value on the edge between two levels may round either way, which moves a sum by about 1e-3.
+    tolerance = 5e-3 if kernels.dtype == torch.float32 else 4e-2
+    for make in (lambda each: each.linear(weight, bias)(x), lambda each: each.output_head(weight)(x, None)):
+        torch.testing.assert_close(make(native), make(reference), atol=tolerance, rtol=tolerance)
+
+
+def test_int8_survives_outlier_channels_and_is_the_same_in_any_batch(kernels):
+    x, weight = torch.randn(211, 576), torch.randn(150, 576).bfloat16()
+    x[:, 7] *= 60
+    weight[:, 7] /= 60
+    x = x.to(kernels.dtype)
+    linear = NativeInt8Kernels(kernels.library.build, kernels.dtype).linear(weight, None)
+    whole, exact = linear(x), x.float() @ weight.float().T
+    assert (whole - exact).norm() / exact.norm() < 0.035
+    for start, stop in [(0, 1), (100, 133)]:
+        assert torch.equal(linear(x[start:stop].clone()), whole[start:stop])
+
+
+def test_int8_sums_do_not_saturate(kernels):
+    x = torch.zeros(2, 4096, dtype=kernels.dtype)
+    x[0, ::64], x[1, ::64] = 1, -1  # rotated, every channel is at the limit
+    actual = NativeInt8Kernels(kernels.library.build, kernels.dtype).linear(x, None)(x)
+    torch.testing.assert_close(actual.float(), torch.tensor([[64.0, -64], [-64, 64]]))

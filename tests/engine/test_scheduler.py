@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from batchgen.engine.core import Engine
+from batchgen.engine.drafters import LookupDrafter, ModelDrafter
 from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
 from batchgen.engine.request import Request, Sampling
 from batchgen.engine.scheduler import Limits
+from batchgen.engine.speculation import Speculator
 from tests.support.guides import FreeGuide
 from tests.support.scripted import ScriptedModel
 
@@ -54,6 +56,15 @@ def branching_prompts(rng, count):
     return prompts
 
 
+def random_speculator(rng):
+    def often_right(context):
+        return script(context) * (1 if sum(context) % 5 else -1)
+
+    small = Engine(ScriptedModel(often_right), PagePool(rng.choice([6, 200])), Limits(64, 64))
+    drafter = rng.choice([None, None, LookupDrafter(), ModelDrafter(small)])
+    return drafter and Speculator(drafter, 24, always=rng.random() < 0.7)
+
+
 def check_pages(engine):
     pool, users = engine.scheduler.pool, {}
     for sequence in engine.scheduler.running:
@@ -85,7 +96,7 @@ def test_random_loads_give_each_request_its_own_answer_and_leak_no_page(seed):
     limits = Limits(rng.choice([1, 7, 32, 512]), rng.choice([1, 3, 64]), share_prefixes=rng.random() < 0.8)
     pool = PagePool(rng.choice([pages_for(130), 14, 400]), rng.choice([None, 0, 4]))
     model = ScriptedModel(script)
-    engine = Engine(model, pool, limits)
+    engine = Engine(model, pool, limits, random_speculator(rng))
 
     def sometimes_preempt():
         if engine.scheduler.running and rng.random() < (0.1 if limits.max_batch_tokens > 7 else 0.002):

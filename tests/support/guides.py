@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 
 
@@ -19,3 +21,6 @@ class FreeGuide:
 
     def accept(self, token):
         self.done = token == self._end
+
+    def fork(self):
+        return copy.copy(self)

@@ -3,22 +3,31 @@
 import ctypes
 import importlib.util
 
-# Narrowest first. `processor_level` in csrc/processor.cpp is an index into this.
-BUILDS = ("baseline", "avx2", "avx512", "avx512_bf16")
+# Each instruction set, narrowest first, with the library that serves it. On Arm, `baseline` is NEON.
+LIBRARIES = {
+    "baseline": "baseline",
+    "neon_dot": "baseline",
+    "avx2": "avx2",
+    "avx2_vnni": "avx2",
+    "avx512": "avx512",
+    "avx512_vnni": "avx512",
+    "avx512_bf16": "avx512_bf16",
+}
+WITH_INT8_DOT = frozenset({"neon_dot", "avx2_vnni", "avx512_vnni", "avx512_bf16"})
 
 
 def build_path(name: str) -> str | None:
-    spec = importlib.util.find_spec(f"{__package__}._{name}")
+    spec = importlib.util.find_spec(f"{__package__}._{LIBRARIES.get(name, name)}")
     return spec.origin if spec else None
 
 
 def usable_builds() -> list[str]:
-    """The installed builds that this processor can run, narrowest first."""
+    """The instruction sets that are installed and that this processor can run, narrowest first."""
     probe = build_path("processor")
     if probe is None:
         return []
     try:
-        level = ctypes.CDLL(probe).processor_level()
-    except OSError:
+        has = ctypes.CDLL(probe).processor_has
+    except (OSError, AttributeError):
         return []
-    return [name for name in BUILDS[: level + 1] if build_path(name)]
+    return [name for name in LIBRARIES if has(name.encode()) and build_path(name)]

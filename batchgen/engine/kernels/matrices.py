@@ -40,13 +40,16 @@ class PackedMatrix:
         self._width = library.constant("tile_columns")
         self._columns, self._depth = weight.shape
         self._multiply = library.function("linear", dtype, weight.dtype)
-        self._panels = self._pack(weight.contiguous().view(torch.int32))
+        self._panels = in_panels(weight.contiguous().view(torch.int32), self._width)
 
     def __call__(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         panels, columns = self._panels, self._columns
         if tokens is not None:
             # A smaller matrix through the same kernel, so that each logit comes out bit for bit the same.
-            panels, columns = self._pack(panels[tokens // self._width, :, tokens % self._width]), len(tokens)
+            panels, columns = (
+                in_panels(panels[tokens // self._width, :, tokens % self._width], self._width),
+                len(tokens),
+            )
         rows, depth = hidden.shape
         assert depth == self._depth
         out = torch.empty(rows, len(panels) * self._width, dtype=torch.float32)
@@ -55,8 +58,9 @@ class PackedMatrix:
             self._multiply(_Linear(x, panels.data_ptr(), out.data_ptr(), rows, depth, columns))
         return out if out.shape[1] == columns else out[:, :columns]
 
-    def _pack(self, words: Tensor) -> Tensor:
-        """[columns, words] -> [panels, words, width]"""
-        if missing := -len(words) % self._width:
-            words = functional.pad(words, (0, 0, 0, missing))
-        return words.reshape(-1, self._width, words.shape[1]).transpose(1, 2).contiguous()
+
+def in_panels(words: Tensor, width: int) -> Tensor:
+    """[columns, words] -> [panels, words, width]"""
+    if missing := -len(words) % width:
+        words = functional.pad(words, (0, 0, 0, missing))
+    return words.reshape(-1, width, words.shape[1]).transpose(1, 2).contiguous()

@@ -1,6 +1,7 @@
 // The C interface that native.py loads. It is compiled once for each instruction set, and uses neither
 // Python's nor torch's ABI. OpenMP resolves to the runtime that torch loaded, so they share one thread pool.
 #include "attention.h"
+#include "int8.h"
 #include "linear.h"
 #include "rowwise.h"
 
@@ -11,6 +12,14 @@ EXPORT int tile_columns() { return kTileColumns; }
 #define KERNEL(name, Arguments, ...) \
   EXPORT void name(const Arguments* op, int threads) { __VA_ARGS__(*op, threads); }
 
+KERNEL(quantize_float32, Quantize, quantize<float>)
+KERNEL(quantize_bfloat16, Quantize, quantize<bf16>)
+KERNEL(linear_int8_float32_float32, LinearInt8, linear_int8<float, float, false>)
+KERNEL(linear_int8_bfloat16_float32, LinearInt8, linear_int8<bf16, float, false>)
+KERNEL(linear_int8_bfloat16_bfloat16, LinearInt8, linear_int8<bf16, bf16, false>)
+KERNEL(linear_int8_dot_float32_float32, LinearInt8, linear_int8<float, float, true>)
+KERNEL(linear_int8_dot_bfloat16_float32, LinearInt8, linear_int8<bf16, float, true>)
+KERNEL(linear_int8_dot_bfloat16_bfloat16, LinearInt8, linear_int8<bf16, bf16, true>)
 KERNEL(linear_float32_float32, Linear, linear<float, float>)
 KERNEL(linear_float32_bfloat16, Linear, linear<float, bf16>)
 KERNEL(linear_bfloat16_bfloat16, Linear, linear<bf16, bf16>)

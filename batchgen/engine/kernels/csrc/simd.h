@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "toolchain.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)

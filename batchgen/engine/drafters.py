@@ -1,0 +1,88 @@
+"""Where speculation's guesses come from."""
+
+from collections.abc import Iterable, Iterator
+from collections.abc import Sequence as SequenceOf
+from dataclasses import replace
+
+from batchgen.engine.core import Engine
+from batchgen.engine.sequence import Sequence
+from batchgen.engine.speculation import Guess
+
+_MATCH_LENGTHS = (12, 6, 3, 2, 1)
+_REMEMBERED_TOKENS = 16_384
+_END = chr(0x10FFFF)  # beyond any vocabulary
+
+
+class LookupDrafter:
+    """Finds the last few tokens in the sequence's own text or in earlier answers, and guesses what followed.
+
+    Tokens are held as the characters of a string, for the speed of `str.rfind`.
+    """
+
+    def __init__(self) -> None:
+        self._answers = ""
+        self._texts: dict[Sequence, str] = {}
+
+    def prepare(self, sequences: SequenceOf[Sequence]) -> None:
+        known = {sequence: self._texts.get(sequence, "") for sequence in sequences}
+        self._texts = {
+            sequence: text + _as_text(sequence.tokens[len(text) :]) for sequence, text in known.items()
+        }
+
+    def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
+        own = self._texts[origin] + _as_text(ahead.tokens[len(origin.tokens) :])
+        is_label = ahead.choice.few is not None
+        for source, text in (("own", own), ("answers", self._answers)):
+            for length in _MATCH_LENGTHS:
+                ending = own[-length:]
+                if (found := text.rfind(ending, 0, len(text) - 1)) >= 0:
+                    yield Guess(ord(text[found + len(ending)]), (source, length, is_label))
+                    break
+
+    def remember(self, finished: Sequence) -> None:
+        self._answers += _as_text(finished.output) + _END
+        if len(self._answers) > 2 * _REMEMBERED_TOKENS:
+            self._answers = self._answers[-_REMEMBERED_TOKENS:]
+
+
+class ModelDrafter:
+    """A small model with the same tokenizer writes ahead, under the same grammar and with the same seed.
+
+    Each draft is a new request to its engine, whose prefix cache still holds all but the newest tokens.
+    """
+
+    def __init__(self, engine: Engine, steps: int = 4) -> None:
+        self._engine = engine
+        self._steps = steps
+        self._ahead: dict[Sequence, list[int]] = {}
+
+    def prepare(self, sequences: SequenceOf[Sequence]) -> None:
+        requests = {
+            replace(
+                sequence.request,
+                prompt=list(sequence.tokens),
+                guide=sequence.guide.fork(),
+                max_tokens=self._steps,
+                steering=None,
+                record=False,
+            ): sequence
+            for sequence in sequences
+        }
+        try:
+            self._ahead = {
+                requests[done.request]: list(done.tokens) for done in self._engine.generate(requests)
+            }
+        except BaseException:
+            self._engine.cancel()
+            raise
+
+    def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
+        taken = len(ahead.tokens) - len(origin.tokens)
+        return (Guess(token, "model") for token in self._ahead[origin][taken : taken + 1])
+
+    def remember(self, finished: Sequence) -> None:
+        """Its engine forgets by itself."""
+
+
+def _as_text(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))

@@ -1,0 +1,198 @@
+// out = x @ weight.T in 8-bit integers, with one scale for each token and one for each output column.
+//
+// A few channels of x are far larger than the rest, and would leave those only a few levels. So x and the
+// weight are both rotated by a Hadamard matrix, 64 channels at a time, which spreads the outliers and
+// keeps their product. Integer sums are exact, so a row's result is the same in any batch.
+#pragma once
+
+#include "tile.h"
+
+constexpr int64_t kRotation = 64;
+
+struct Quantize {
+  const void* x;  // [rows][depth]
+  int8_t* out;    // [rows][depth rounded up to kRotation]
+  float* scales;  // [rows]
+  int64_t rows, depth;
+};
+
+struct LinearInt8 {
+  const void* x;         // [rows][depth]
+  const int8_t* panels;  // [panels][padded depth in words][kTileColumns] words of four weights
+  const float* scales;   // [panels * kTileColumns], as are the next two
+  const int32_t* sums;   // of each column's weights
+  const float* bias;
+  void* out;  // [rows][columns]
+  int64_t rows, depth, columns;
+};
+
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+template <int Distance>
+INLINE Floats butterflies(Floats x) {
+  if constexpr (Distance < kLanes) {
+    Floats partner, sign;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      partner[lane] = x[lane ^ Distance];
+      sign[lane] = lane & Distance ? -1.0f : 1.0f;
+    }
+    return butterflies<2 * Distance>(multiply_add(x, sign, partner));
+  } else {
+    return x;
+  }
+}
+
+// Rotates and rounds one row, and returns its scale. The rotation is not normalised: it multiplies by 8.
+template <class T>
+float quantize_row(const T* x, int64_t depth, int8_t* out, int8_t flip) {
+  constexpr int Vectors = kRotation / kLanes;
+  static thread_local Scratch scratch;
+  const int64_t padded = ceil_div(depth, kRotation) * kRotation;
+  float* rotated = scratch.take<float>(padded);
+  Floats peak{};
+  for (int64_t start = 0; start < padded; start += kRotation) {
+    Floats block[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      const int64_t at = start + v * kLanes;
+      block[v] = butterflies<1>(at < depth ? load(x + at, depth - at) : Floats{});
+    }
+    UNROLL for (int distance = 1; distance < Vectors; distance *= 2) UNROLL for (int v = 0; v < Vectors; ++v) {
+      if (v & distance) continue;
+      const Floats first = block[v], second = block[v + distance];
+      block[v] = first + second;
+      block[v + distance] = first - second;
+    }
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      peak = maximum(peak, (Floats)((Words)block[v] & 0x7FFFFFFFu));
+      store(rotated + start + v * kLanes, block[v]);
+    }
+  }
+  const float scale = std::max(largest(peak), 1e-30f) / 127.0f, inverse = 1.0f / scale;
+  for (int64_t at = 0; at < padded; at += kLanes) {
+    const Ints rounded = (Ints)(load(rotated + at) * inverse + 12582912.0f);  // in the low bits
+    const Bytes bytes = __builtin_convertvector(rounded, Bytes) ^ flip;
+    std::memcpy(out + at, &bytes, sizeof bytes);
+  }
+  return scale;
+}
+
+template <class T>
+void quantize(const Quantize& op, int threads) {
+  const int64_t padded = ceil_div(op.depth, kRotation) * kRotation;
+#pragma omp parallel for num_threads(threads)
+  for (int64_t row = 0; row < op.rows; ++row)
+    op.scales[row] = quantize_row(static_cast<const T*>(op.x) + row * op.depth, op.depth, op.out + row * padded, 0);
+}
+
+// x86's dot instruction takes one operand unsigned. So x gets 128 added, and the sums get it taken out.
+#if defined(__AVX2__)
+template <bool Dot>
+constexpr bool kUnsigned = Dot;
+#else
+template <bool Dot>
+constexpr bool kUnsigned = false;
+#endif
+
+// sum + the four products of each lane's bytes. The dot instructions are in assembly, so that one build
+// serves processors with and without them.
+template <bool Dot>
+INLINE Ints dot_bytes(Ints sum, Ints x, Ints weights) {
+#if defined(__AVX512F__)
+  if constexpr (Dot) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
+    return sum;
+  }
+  const __m512i a = (__m512i)x, b = (__m512i)weights;
+  const __m512i signed_b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
+  return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(a), signed_b), _mm512_set1_epi16(1));
+#elif defined(__AVX2__)
+#if HAS_AVX_VNNI
+  if constexpr (Dot) {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "xm"(weights));
+    return sum;
+  }
+#endif
+  const __m256i a = (__m256i)x, signed_b = _mm256_sign_epi8((__m256i)weights, a);
+  return sum + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(a), signed_b), _mm256_set1_epi16(1));
+#elif defined(__aarch64__)
+  if constexpr (Dot) {
+    asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(x), "w"(weights));
+    return sum;
+  }
+  const int8x16_t a = (int8x16_t)x, b = (int8x16_t)weights;
+  const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b)), high = vmull_high_s8(a, b);
+  return sum + (Ints)vpaddq_s32(vpaddlq_s16(low), vpaddlq_s16(high));
+#else
+  const auto halves = [](Ints bytes, bool odd) {
+    typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+    return (Shorts)(odd ? (Words)bytes : (Words)bytes << 8) >> 8;
+  };
+  const Words pairs = (Words)(halves(x, false) * halves(weights, false) + halves(x, true) * halves(weights, true));
+  return sum + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
+#endif
+}
+
+template <class Out, bool Dot, int Rows>
+__attribute__((noinline)) void int8_tile(const LinearInt8& op, const int8_t* x, const float* x_scales,
+                                         int64_t padded, int64_t panel, Out* out) {
+  const int64_t column = panel * kTileColumns;
+  const int8_t* weights = op.panels + column * padded;
+  Ints sums[Rows][kTileVectors];
+  UNROLL for (int v = 0; v < kTileVectors; ++v) {
+    const Ints offset = kUnsigned<Dot> ? read<Ints>(op.sums + column + v * kLanes) * -128 : Ints{};
+    UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = offset;
+  }
+  for (int64_t k = 0; k < padded; k += 4) {
+    Ints b[kTileVectors];
+    UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = read<Ints>(weights + k * kTileColumns + v * kLanes * 4);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints word = read<int32_t>(x + r * padded + k) + Ints{};
+      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot_bytes<Dot>(sums[r][v], word, b[v]);
+    }
+  }
+  // The sums pass through memory, so that the rare ragged edge costs the loop above no registers.
+  alignas(64) float products[Rows][kTileColumns];
+  UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v)
+    store(&products[r][v * kLanes], __builtin_convertvector(sums[r][v], Floats));
+  const int64_t width = std::min<int64_t>(kTileColumns, op.columns - column);
+  for (int64_t at = 0; at < width; at += kLanes) {
+    const Floats scales = load(op.scales + column + at), bias = load(op.bias + column + at);
+    for (int r = 0; r < Rows; ++r) {
+      const Floats value = multiply_add(load(&products[r][at]) * x_scales[r], scales, bias);
+      store(out + r * op.columns + column + at, value, width - at);
+    }
+  }
+}
+
+template <class T, class Out, bool Dot>
+void linear_int8(const LinearInt8& op, int threads) {
+  constexpr int64_t kRows = 96, kPanels = 3;  // of one task
+  static thread_local Scratch bytes, floats;
+  const int64_t padded = ceil_div(op.depth, kRotation) * kRotation, panels = ceil_div(op.columns, kTileColumns);
+  int8_t* x = bytes.take<int8_t>(op.rows * padded);
+  float* x_scales = floats.take<float>(op.rows);
+  const int64_t blocks = ceil_div(op.rows, kRows), block_rows = ceil_div(op.rows, blocks * kTileRows) * kTileRows;
+  const int64_t group = blocks > 1 ? kPanels : 1;
+
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for schedule(static)
+    for (int64_t row = 0; row < op.rows; ++row) {
+      const T* given = static_cast<const T*>(op.x) + row * op.depth;
+      x_scales[row] = quantize_row(given, op.depth, x + row * padded, kUnsigned<Dot> ? -128 : 0);
+    }
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t task = 0; task < ceil_div(panels, group) * blocks; ++task) {
+      const int64_t first = task / blocks * group, begin = task % blocks * block_rows;
+      const int64_t end = std::min(op.rows, begin + block_rows);
+      for (int64_t panel = first; panel < std::min(panels, first + group); ++panel) {
+        for (int64_t row = begin; row < end; row += kTileRows) {
+          Out* out = static_cast<Out*>(op.out) + row * op.columns;
+          with_constant<kTileRows>(end - row, [&](auto rows) {
+            int8_tile<Out, Dot, rows>(op, x + row * padded, x_scales + row, padded, panel, out);
+          });
+        }
+      }
+    }
+  }
+}
