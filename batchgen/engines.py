@@ -1,12 +1,16 @@
 """Starts an engine for a model. This is where torch is first imported."""
 
+import json
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.settings import Demand, EngineSettings, Precision
-from batchgen.language_model import LanguageModel
+from batchgen.errors import JobError
+from batchgen.job import ModelSpec
+from batchgen.language_model import LanguageModel, find_model
 
 if TYPE_CHECKING:
     from batchgen.engine.models.interface import BuiltModel
@@ -40,19 +44,34 @@ class RequestEngine(Protocol):
 EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], RequestEngine]
 
 # The last model's weights stay loaded, so that a notebook or a SQL session pays for them once.
-_loaded: dict[tuple[str, str, str], "BuiltModel"] = {}
+_loaded: dict[tuple[str, ...], "BuiltModel"] = {}
 _loading = threading.Lock()
 
 
 def start_local_engine(
     model: LanguageModel, precision: Precision, settings: EngineSettings, demand: Demand
 ) -> RequestEngine:
+    models = [model, *([_draft_model(model, settings.draft_model)] if settings.draft_model else [])]
     from batchgen.engine import loader
 
     with _loading:
         loader.use_threads(settings)
-        key = (model.identity, precision, settings.kernels)
-        if key not in _loaded:
-            _loaded.clear()
-            _loaded[key] = loader.load_model(model.source, settings, precision)
-        return loader.start_engine(_loaded[key], settings, demand)
+        keys = [(each.identity, precision, settings.device, settings.kernels) for each in models]
+        for unwanted in _loaded.keys() - keys:
+            del _loaded[unwanted]
+        for key, each in zip(keys, models, strict=True):
+            if key not in _loaded:
+                _loaded[key] = loader.load_model(each.source, settings, precision)
+        target, *draft = (_loaded[key] for key in keys)
+        return loader.start_engine(target, settings, demand, *draft)
+
+
+def _draft_model(model: LanguageModel, name: str) -> LanguageModel:
+    try:
+        draft = find_model(ModelSpec(name=name), Path.cwd())
+    except JobError as error:
+        raise JobError(f"`engine.speculate` is auto, always, off or a draft model, but {error}") from error
+    own, other = (json.loads(each.tokenizer.definition)["model"] for each in (model, draft))
+    if own != other or draft.config.vocab_size != model.config.vocab_size:
+        raise JobError(f"`engine.speculate`: {name} has another vocabulary than {model.checkpoint.name}.")
+    return draft

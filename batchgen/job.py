@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,14 +18,14 @@ from pydantic import (
     model_validator,
 )
 
-from batchgen.engine.settings import EngineSettings, Precision
+from batchgen.engine.settings import DType, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.io.specs import InputSpec, OutputSpec
 from batchgen.job_problems import explain
 from batchgen.yamlfile import Document, Location
 
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
-INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed")
+INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
 
 
 def _not_boolean(value: object) -> object:
@@ -69,10 +69,15 @@ class Section(BaseModel):
 class ModelSpec(Section):
     name: PathText
     revision: str | None = None
-    dtype: Precision = "auto"
+    dtype: DType = "auto"
+    quantize: Literal["int8"] | None = None
     adapter: PathText | None = None
     trust_remote_code: bool = False
     long_context: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        return f"{self.dtype} {self.quantize}" if self.quantize else self.dtype
 
     @model_validator(mode="before")
     @classmethod
@@ -82,7 +87,13 @@ class ModelSpec(Section):
     @field_validator("dtype", mode="before")
     @classmethod
     def _short_names(cls, value: object) -> object:
-        return {"bf16": "bfloat16", "fp32": "float32"}.get(str(value), value)
+        return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(value), value)
+
+
+class ClusterSpec(Section):
+    address: str | None = None
+    workers: Count | None = None
+    prefill_workers: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0)
 
 
 class Example(Section):
@@ -104,6 +115,8 @@ class QuestionSpec(Section):
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: Count | None = None
     seed: int = 0
+    confidence: bool = False
+    calibrate: bool = False
 
     @property
     def forms(self) -> dict[str, Any]:
@@ -137,21 +150,30 @@ class Job(QuestionSpec):
     params: dict[str, Any] = {}
     state: PathText | None = None
     engine: EngineSettings = EngineSettings()
-    confidence: Literal[False] = False
-    calibrate: Literal[False] = False
+    cluster: ClusterSpec | None = None
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
+    if not TYPE_CHECKING:  # so that type checkers keep the signature that the fields give
+
+        def __init__(self, /, **values: Any) -> None:
+            self._validate(values, Origin())
+
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: Origin | None = None) -> "Job":
-        origin = origin or Origin()
-        try:
-            job = cls.model_validate(values)
-        except ValidationError as error:
-            raise JobError(explain(error, cls, origin.where)) from None
-        job._origin = origin
-        job._check_combinations()
+        job = cls.__new__(cls)
+        job._validate(values, origin or Origin())
         return job
+
+    def _validate(self, values: Mapping[str, Any], origin: Origin) -> None:
+        try:
+            self.__pydantic_validator__.validate_python(dict(values), self_instance=self)
+        except ValidationError as error:
+            raise JobError(explain(error, type(self), origin.where)) from None
+        self._origin = origin
+        self._check_combinations()
+        if (draft := self.engine.draft_model) and (folder := self.base / Path(draft).expanduser()).is_dir():
+            vars(self)["engine"] = self.engine.model_copy(update={"speculate": str(folder)})
 
     @property
     def base(self) -> Path:

@@ -9,15 +9,6 @@ from pydantic_core import ErrorDetails
 
 from batchgen.yamlfile import Location
 
-# Keys with a fixed meaning that this version cannot honour. They are refused, never ignored.
-UNSUPPORTED: set[Location] = {
-    ("confidence",),
-    ("calibrate",),
-    ("cluster",),
-    ("model", "quantize"),
-    ("engine", "speculate"),
-    ("engine", "tensor_parallel"),
-}
 MOST_SHOWN = 8
 _KINDS = {"string_type": "text", "dict_type": "a mapping", "model_type": "a mapping", "tuple_type": "a list"}
 
@@ -42,8 +33,6 @@ def explain(error: ValidationError, root: type[BaseModel], where: Callable[[Loca
 def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
     location, kind = problem["loc"], problem["type"]
     key = ".".join(map(str, location))
-    if location in UNSUPPORTED:
-        return f"`{key}` is not supported in this version of batchgen. Remove it."
     if kind == "extra_forbidden":
         return f"unknown key `{key}`. {suggest(str(location[-1]), _keys_at(root, location[:-1]), 'keys')}"
     if kind == "missing":

@@ -11,7 +11,7 @@ from batchgen.yamlfile import Location, parse_yaml, read_yaml
 _SHORT_FORMS = {"model": "name", "input": "path", "output": "path"}
 _TEXT_KEYS = {"prompt", "system", "regex", "grammar", "query", "prefix", "revision"}
 _PATH_KEYS = {"state", "input", "input.path", "input.database", "output", "output.path", "output.database"}
-_PATH_OR_NAME_KEYS = {"model", "model.name", "schema", "grammar"}
+_PATH_OR_NAME_KEYS = {"model", "model.name", "model.adapter", "engine.speculate", "schema", "grammar"}
 
 
 def load_job(

@@ -1,8 +1,8 @@
 """The way of a row: source -> render -> plan -> tokenize -> engine -> validate -> state -> publish."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow as pa
 from batchgen.assembly import Assembly, Tally
 from batchgen.engines import EngineStarter, RequestEngine, start_local_engine
 from batchgen.errors import BatchgenError, Unfinished
-from batchgen.generation import Generation
+from batchgen.generation import Answered, Generation
 from batchgen.history import History, now
 from batchgen.io import AnswerStore, Sink, Source
 from batchgen.job import Job
@@ -73,6 +73,7 @@ class Run:
     def _produce(self, work: Workspace, sink: Sink) -> None:
         work.store.verify()
         pin(self.job, work.store, work.model)
+        work.pin_field_orders()
         self._enter("planning")
         with work.schedule(retry_errors=self.options.retry_errors, on_rows=self._count_rows) as schedule:
             self.generate(schedule, work.store)
@@ -90,9 +91,8 @@ class Run:
         summary.rows_done = slots_done // questions
         if not counts.pending:
             return
-        generation = Generation(lambda: self._start_engine(schedule), summary)
-        with Saver(store) as saver:
-            for finished in generation.steps(schedule.pending()):
+        with Saver(store) as saver, closing(self._steps(schedule)) as steps:
+            for finished in steps:
                 saver.add(each.answer for each in finished)
                 slots_done += sum(each.prompt.slots for each in finished)
                 summary.rows_done = slots_done // questions
@@ -122,11 +122,15 @@ class Run:
                 *(f"{tally.new_failed:,}", f"{tally.new:,}", self.job.max_error_rate),
             )
 
+    def _steps(self, schedule: Schedule) -> Generator[list[Answered], None, None]:
+        """Answers as they finish. It yields at least every second or so, and adds to the summary's usage."""
+        yield from Generation(lambda: self._start_engine(schedule), self.summary).steps(schedule.pending())
+
     def _start_engine(self, schedule: Schedule) -> RequestEngine:
         self._enter("loading")
         job, summary, model = self.job, self.summary, schedule.asks[0].question.model
         with summary.loading():
-            engine = self.options.start_engine(model, job.model.dtype, job.engine, schedule.demand)
+            engine = self.options.start_engine(model, job.model.precision, job.engine, schedule.demand)
         summary.kernels, summary.precision = engine.kernels, engine.precision
         summary.mark_time()
         self._enter("generating")

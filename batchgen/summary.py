@@ -61,6 +61,8 @@ class Summary(Usage):
     revision: str | None = None
     output: str | None = None
     state: str | None = None
+    workers: list[dict[str, Any]] = field(default_factory=list)
+    """With `cluster`: each worker's own figures."""
     phase: Phase = "starting"
     exit_code: int = 0
     """3 when `error_rate` is above the job's `max_error_rate`."""

@@ -1,6 +1,7 @@
 """`batchgen run`"""
 
 import logging
+from dataclasses import replace
 
 import click
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 )
 @click.option("--fresh", is_flag=True, help="Ignore the stored answers.")
 @click.option("--retry-errors", is_flag=True, help="Try the rows that failed before once more.")
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Run on N Ray workers.")
 @in_terminal
 def run(
     job: JobArguments,
@@ -29,6 +31,7 @@ def run(
     max_time: str | None,
     fresh: bool,
     retry_errors: bool,
+    workers: int | None,
 ) -> None:
     """Run a job, or resume it. Only prompts with no stored answer go to the model.
 
@@ -51,13 +54,16 @@ def run(
     summary = Summary()
     terminal.partial = summary.as_dict
     seconds = None if max_time is None else parse_duration(max_time)
+    if workers is not None:
+        job = replace(job, settings=[*job.settings, f"cluster.workers={workers}"])
     with summary.loading():
         loaded = job.load()
-        from batchgen.runner import Options, Run
+        from batchgen.dispatch import new_run
+        from batchgen.runner import Options
 
     with watching(terminal) as watch:
         options = Options(limit, job.output is not None, seconds, fresh, retry_errors, watch)
-        Run(loaded, options, summary).execute()
+        new_run(loaded, options, summary).execute()
     log.info("%s", describe(summary), extra={"figures": summary.as_dict()})
     terminal.result(summary.as_dict())
     terminal.exit_code = summary.exit_code

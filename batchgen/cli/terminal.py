@@ -32,6 +32,7 @@ class Terminal:
     json_logs: bool
     exit_code: int = 0
     partial: Callable[[], Mapping[str, Any]] = dict  # what `--json` prints beside an error
+    stop_message: str = "Stopped. Finished answers are saved: run again to go on."
     _signals: list[int] = field(default_factory=list)
 
     @property
@@ -80,7 +81,7 @@ class Terminal:
         unexpected = False
         if self._signals or isinstance(error, KeyboardInterrupt):  # libraries wrap it in errors of their own
             self.exit_code = 128 + (self._signals[0] if self._signals else signal.SIGINT)
-            message = "Stopped. Finished answers are saved: run again to go on."
+            message = self.stop_message
         elif isinstance(error, BatchgenError):
             self.exit_code, message = error.exit_code, str(error)
         elif isinstance(error, MemoryError):

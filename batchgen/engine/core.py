@@ -14,7 +14,7 @@ from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.sampler import Chosen, choose_tokens
 from batchgen.engine.scheduler import Chunk, Limits, Scheduler, Step
-from batchgen.engine.sequence import Sequence
+from batchgen.engine.sequence import Choice, Sequence
 from batchgen.engine.speculation import Speculator
 
 log = logging.getLogger(__name__)
@@ -107,8 +107,7 @@ class Engine:
         choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
         try:
             with torch.inference_mode():
-                hidden = self.model.forward(Batch.of(step), self._cache)
-                chosen = iter(choose_tokens(self.model.head, hidden, choices))
+                chosen = iter(self._compute(Batch.of(step), choices))
         except BaseException as error:
             self.scheduler.abandon(step)
             if not _out_of_memory(error):
@@ -125,6 +124,9 @@ class Engine:
             if not chunk.sequence.finished and (problem := self._too_long(chunk.sequence)):
                 chunk.sequence.finished, errors[chunk.sequence] = True, problem
         self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
+
+    def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
+        return choose_tokens(self.model.head, self.model.forward(batch, self._cache), choices)
 
     def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> None:
         """Take the model's choices for as long as the draft that led to them was right."""

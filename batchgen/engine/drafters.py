@@ -1,5 +1,6 @@
 """Where speculation's guesses come from."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as SequenceOf
 from dataclasses import replace
@@ -51,7 +52,8 @@ class ModelDrafter:
     Each draft is a new request to its engine, whose prefix cache still holds all but the newest tokens.
     """
 
-    def __init__(self, engine: Engine, steps: int = 4) -> None:
+    def __init__(self, engine: Engine, context_length: int = sys.maxsize, steps: int = 4) -> None:
+        self._longest = context_length - steps
         self._engine = engine
         self._steps = steps
         self._ahead: dict[Sequence, list[int]] = {}
@@ -67,6 +69,7 @@ class ModelDrafter:
                 record=False,
             ): sequence
             for sequence in sequences
+            if len(sequence.tokens) <= self._longest
         }
         try:
             self._ahead = {
@@ -78,7 +81,7 @@ class ModelDrafter:
 
     def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
         taken = len(ahead.tokens) - len(origin.tokens)
-        return (Guess(token, "model") for token in self._ahead[origin][taken : taken + 1])
+        return (Guess(token, "model") for token in self._ahead.get(origin, [])[taken : taken + 1])
 
     def remember(self, finished: Sequence) -> None:
         """Its engine forgets by itself."""

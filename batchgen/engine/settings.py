@@ -11,7 +11,8 @@ from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.pages import pages_for
 from batchgen.errors import JobError
 
-Precision = Literal["auto", "bfloat16", "float32"]
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+Precision = str  # a DType, then " int8" if the matrices are quantized
 
 SPECULATION_MODES = ("auto", "always", "off")
 UNPLANNED_IDLE_TOKENS = 32_768
@@ -38,6 +39,7 @@ class EngineSettings(BaseModel):
     max_batch_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 192
     share_prefixes: bool = True
+    tensor_parallel: PositiveInt = 1
     speculate: str = Field(default="auto", min_length=1)  # one of SPECULATION_MODES, or a draft model
 
     @field_validator("speculate", mode="before")

@@ -20,6 +20,13 @@ _LinearInt8 = arguments("x panels scales sums bias out", "rows depth columns")
 
 
 class NativeInt8Kernels(NativeKernels):
+    def __init__(self, build: str, dtype: torch.dtype) -> None:
+        super().__init__(build, dtype)
+        self.name += "-int8"
+
+    def bytes_per_weight(self, stored: torch.dtype) -> int:
+        return 1
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return Int8Matrix(self.library, weight, bias, self.dtype, self.dtype)
 
@@ -30,6 +37,8 @@ class NativeInt8Kernels(NativeKernels):
 
 class ReferenceInt8Kernels(ReferenceKernels):
     """The same rounding in floating point: an oracle, and no faster than unquantized."""
+
+    name = "reference-int8"
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         rounded, offset = _rounded(weight), None if bias is None else bias.float()
