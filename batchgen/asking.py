@@ -9,12 +9,13 @@ import jinja2
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.field_orders import FieldOrders
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
 from batchgen.job import Job, QuestionSpec
 from batchgen.language_model import LanguageModel
 from batchgen.prompts.messages import read_turns
-from batchgen.prompts.template import RowTemplate, find_column
+from batchgen.prompts.template import Arrange, RowTemplate, find_column
 from batchgen.question import Preamble, Question
 from batchgen.yamlfile import Location
 
@@ -67,10 +68,14 @@ def load_formats(job: Job) -> Formats:
     return formats
 
 
-def bind(job: Job, model: LanguageModel, formats: Formats, table: pa.Schema) -> list[Ask]:
+def bind(
+    job: Job, model: LanguageModel, formats: Formats, table: pa.Schema, arrange: Arrange | None = None
+) -> list[Ask]:
+    """Without `arrange`, each `fields()` has the order in the job's state, or else the written one."""
+    arrange = arrange or (lambda parts: FieldOrders.stored(job)(parts))
     with job.blame("model"):
         model.vocabulary  # noqa: B018  (so that a fault in the tokenizer is not blamed on a question)
-    return [_ask(job, model, table, name, spec, formats[name]) for name, spec in job.asked.items()]
+    return [_ask(job, model, table, name, spec, formats[name], arrange) for name, spec in job.asked.items()]
 
 
 def advice(job: Job, asks: Sequence[Ask]) -> list[str]:
@@ -99,12 +104,13 @@ def _ask(
     name: str | None,
     spec: QuestionSpec,
     answer_format: AnswerFormat,
+    arrange: Arrange,
 ) -> Ask:
     def template(source: str | None, schema: object, *location: str | int) -> RowTemplate | None:
         if source is None:
             return None
         with job.blame(*location, "prompt"):
-            return RowTemplate(source, table, job.params, schema, model.tokenizer.mark)
+            return RowTemplate(source, table, job.params, schema, model.tokenizer.mark, arrange)
 
     with job.blame("messages"):
         messages = find_column(table, job.messages) if job.messages else None

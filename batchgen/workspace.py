@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from batchgen.asking import Ask, advice, bind, load_formats
 from batchgen.assembly import Assembly
+from batchgen.field_orders import FieldOrders
 from batchgen.io import (
     AnswerStore,
     Sink,
@@ -25,6 +27,7 @@ from batchgen.language_model import LanguageModel
 from batchgen.locations import Locations
 from batchgen.pinning import pinned_model
 from batchgen.planner import Schedule, schedule
+from batchgen.prompts.ordering import MOST_CELLS
 from batchgen.version import __version__
 
 log = logging.getLogger(__name__)
@@ -43,6 +46,7 @@ class Workspace:
         self.places = Locations.of(job)
         self.formats = load_formats(job)
         self._fresh = fresh
+        self._field_orders = FieldOrders(store, lambda: self._unlimited_source, fresh=fresh)
 
     @cached_property
     def model(self) -> LanguageModel:
@@ -57,16 +61,7 @@ class Workspace:
 
     @cached_property
     def source(self) -> Source:
-        job, exclude = self.job, self._own_files()
-        with job.blame("input"):
-            return open_source(
-                self.places.input,
-                base=job.base,
-                params=job.params,
-                scratch=self.scratch,
-                limit=self.limit,
-                exclude=exclude,
-            )
+        return self._open_source(self.limit)
 
     @cached_property
     def assembly(self) -> Assembly:
@@ -75,7 +70,7 @@ class Workspace:
     @cached_property
     def asks(self) -> list[Ask]:
         table = self.source.schema
-        asks = bind(self.job, self.model, self.formats, table)
+        asks = bind(self.job, self.model, self.formats, table, self._field_orders)
         for note in advice(self.job, asks):
             log.warning("%s", note)
         return asks
@@ -86,6 +81,11 @@ class Workspace:
             self.job.engine.native_build()
         check_key(self.job, self.assembly, self.source, self.scratch)
         assert self.asks
+
+    def pin_field_orders(self) -> None:
+        """Only a full run does: a trial is often made on a stand-in for the real table."""
+        if self.limit is None and self.asks:
+            self._field_orders.pin()
 
     @contextmanager
     def schedule(
@@ -112,6 +112,23 @@ class Workspace:
             raise self.job.error(("keep",), f"must include `{self.assembly.key}`, the key that `merge` uses.")
         return self.assembly.kept[self.assembly.key]
 
+    @cached_property
+    def _unlimited_source(self) -> Source:
+        """A trial orders `fields()` as the full run will, so that it tries the same prompts."""
+        return self.source if self.limit is None else self._open_source(MOST_CELLS)
+
+    def _open_source(self, limit: int | None) -> Source:
+        job, exclude = self.job, self._own_files()
+        with job.blame("input"):
+            return open_source(
+                self.places.input,
+                base=job.base,
+                params=job.params,
+                scratch=self.scratch,
+                limit=limit,
+                exclude=exclude,
+            )
+
     def _own_files(self) -> list[Path]:
         """What a folder or a glob must not take for input."""
         in_file = self.places.output.path is not None
@@ -124,6 +141,14 @@ def open_workspace(job: Job, *, limit: int | None = None, fresh: bool = False) -
     store = AnswerStore(Locations.of(job).state)
     with store.scratch() as scratch:
         yield Workspace(job, limit, fresh, store, scratch)
+
+
+@contextmanager
+def inspect_workspace(job: Job, *, limit: int | None = None) -> Iterator[Workspace]:
+    """For a command that only looks. It spills beside a state that exists, and creates none."""
+    store = AnswerStore(Locations.of(job).state)
+    with store.scratch() if store.folder.exists() else tempfile.TemporaryDirectory("-batchgen") as scratch:
+        yield Workspace(job, limit, False, store, Path(scratch))
 
 
 def check_key(job: Job, assembly: Assembly, source: Source, scratch: Path) -> None:

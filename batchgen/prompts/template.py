@@ -1,18 +1,23 @@
 """The job's Jinja templates, in a sandbox."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
 import pyarrow as pa
 from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import JobError
 from batchgen.io import match_column
 from batchgen.job_problems import suggest
 from batchgen.prompts.cells import NULL, for_template, to_json, to_text
+from batchgen.prompts.ordering import Part
+
+# From the lines of one `fields()`, as written, to their labels in the order to show them.
+Arrange = Callable[[Sequence[Part]], Sequence[str]]
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -45,10 +50,13 @@ class RowTemplate:
         params: Mapping[str, Any],
         answer_schema: object,
         mark: Callable[[str], str],
+        arrange: Arrange = lambda parts: [part.label for part in parts],
     ) -> None:
         """`mark` is applied to the template's own text, as opposed to what its variables bring in."""
         environment = _Environment()
         tree = _parse(environment, source)
+        calls = _FieldsCalls()
+        calls.visit(tree)
         names = _variables(tree)
         self._constants: dict[str, Any] = {}
         self._variables: dict[str, str] = {}  # variable -> column
@@ -71,6 +79,20 @@ class RowTemplate:
 
         if not self.columns and (braced := set(re.findall(r"\{(\w+)\}", source)) & set(table.names)):
             raise JobError(f"a column needs two braces, as in {{{{ {min(braced)} }}}}.")
+        for text, lines in calls.found:
+            parts = [Part(label, tuple(dict.fromkeys(self._columns_in(lines[label])))) for label in lines]
+            text.nodes = _labelled({label: lines[label] for label in arrange(parts)})
+        self.uses_fields = bool(calls.found)
+        printed = [node for output in tree.find_all(nodes.Output) for node in output.nodes]
+        self.printed = tuple(dict.fromkeys(column for node in printed for column in self._columns_in(node)))
+        """The columns, in the order in which they reach the prompt."""
+        last = max(
+            (n for n, node in enumerate(printed) if not isinstance(node, nodes.TemplateData)), default=-1
+        )
+        self.ending = "".join(
+            node.data for node in printed[last + 1 :] if isinstance(node, nodes.TemplateData)
+        )
+        """The fixed text after the last expression."""
         for literal in tree.find_all(nodes.TemplateData):
             literal.data = mark(literal.data)
         self._template = _compile(environment, tree)
@@ -81,6 +103,60 @@ class RowTemplate:
         if self._row_keys is not None:
             variables["row"] = for_template({key: row[column] for key, column in self._row_keys.items()})
         return self._template.render(variables | self._constants)
+
+    def _columns_in(self, node: nodes.Node) -> Iterator[str]:
+        if isinstance(node, nodes.Name) and node.name in self._variables:
+            yield self._variables[node.name]
+        elif isinstance(node, nodes.Getattr | nodes.Getitem) and node.node == nodes.Name("row", "load"):
+            key = _key_of(node)
+            yield from [self._row_keys[key]] if self._row_keys and key in self._row_keys else []
+        else:
+            for child in node.iter_child_nodes():
+                yield from self._columns_in(child)
+
+
+class _FieldsCalls(NodeTransformer):
+    """Turns each `fields(...)` into a concatenation, so that its order costs nothing for each row."""
+
+    def __init__(self) -> None:
+        self.found: list[tuple[nodes.Concat, dict[str, nodes.Expr]]] = []
+
+    def visit_Call(self, call: nodes.Call) -> nodes.Node:
+        self.generic_visit(call)
+        if call.node != nodes.Name("fields", "load"):
+            return call
+        if call.dyn_args or call.dyn_kwargs or not (call.args or call.kwargs):
+            raise JobError("`fields` takes a list of columns, as in {{ fields(passage, question) }}.")
+        lines: dict[str, nodes.Expr] = {}
+        for label, value in [*((_label(a), a) for a in call.args), *((k.key, k.value) for k in call.kwargs)]:
+            if lines.setdefault(label, value) is not value:
+                raise JobError(f"`fields` has two lines labelled `{label}`. Relabel one: fields(a, Other=b).")
+        text = nodes.Concat(_labelled(lines), lineno=call.lineno, environment=call.environment)
+        self.found.append((text, lines))
+        return text
+
+
+def _label(value: nodes.Node) -> str:
+    if isinstance(value, nodes.Name):
+        return value.name
+    if isinstance(value, nodes.Filter) and value.node is not None:
+        return _label(value.node)
+    if isinstance(value, nodes.Const):
+        raise JobError(f"`fields` takes columns and not their names. Write row[{value.value!r}].")
+    if isinstance(value, nodes.Getattr | nodes.Getitem):
+        return _key_of(value) or _label(value.node)
+    raise JobError("an expression in `fields` needs a label, as in fields(title, Total=price * count).")
+
+
+def _labelled(lines: Mapping[str, nodes.Expr]) -> list[nodes.Expr]:
+    pieces: list[nodes.Expr] = []
+    for label, value in lines.items():
+        start = "\n" if pieces else ""
+        pieces += [
+            nodes.Const(f"{start}{label}: ", lineno=value.lineno, environment=value.environment),
+            value,
+        ]
+    return pieces
 
 
 def render_params(source: str, params: Mapping[str, Any]) -> str:
@@ -97,6 +173,15 @@ def render_params(source: str, params: Mapping[str, Any]) -> str:
         return template.render(params=for_template(params))
     except Exception as error:
         raise JobError(f"cannot fill in `{source}`: {error}.") from error
+
+
+def template_variables(source: str) -> list[str]:
+    """The columns that a template asks for by name, for a caller that has no table to match them with."""
+    tree = _parse(_Environment(), source)
+    names, keys = _variables(tree), _keys_of(tree, "row")[0]
+    used = dict.fromkeys(node.name for node in tree.find_all(nodes.Name) if node.name in names)
+    special = {"params", "schema", *(["row"] if keys else [])}
+    return list(dict.fromkeys([*(name for name in used if name not in special), *keys]))
 
 
 def find_column(table: pa.Schema, name: str) -> str:
@@ -127,7 +212,7 @@ def _variables(tree: nodes.Template) -> set[str]:
     called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
     stored = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
     used = {name.name for name in tree.find_all(nodes.Name)}
-    return names | ((used & set(tree.environment.globals)) - called - stored)
+    return (names - (called & {"fields"})) | ((used & set(tree.environment.globals)) - called - stored)
 
 
 def _compile(environment: _Environment, tree: nodes.Template) -> jinja2.Template:
@@ -146,11 +231,15 @@ def _keys_of(tree: nodes.Template, name: str) -> tuple[list[str], bool]:
         assert isinstance(node, nodes.Getattr | nodes.Getitem)
         if not (isinstance(node.node, nodes.Name) and node.node.name == name) or node in methods:
             continue
-        if isinstance(node, nodes.Getattr):
-            keys.append(node.attr)
-        elif isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str):
-            keys.append(node.arg.value)
+        if (key := _key_of(node)) is not None:
+            keys.append(key)
     return keys, len(keys) == sum(node.name == name for node in tree.find_all(nodes.Name))
+
+
+def _key_of(node: nodes.Getattr | nodes.Getitem) -> str | None:
+    if isinstance(node, nodes.Getattr):
+        return node.attr
+    return node.arg.value if isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str) else None
 
 
 def _check_params(keys: list[str], params: Mapping[str, Any]) -> None:
