@@ -1,0 +1,56 @@
+"""The kernel tests again: on the Arm build under emulation, and under AddressSanitizer."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from batchgen.engine.kernels.builds import usable_builds
+from tests.support.jobs import ROOT, require_tool
+
+pytestmark = pytest.mark.slow
+
+FLAGS = ["-std=c++17", "-w", "-fopenmp", "-ffp-contract=off", "-rdynamic", "-Ibatchgen/engine/kernels/csrc"]
+
+
+def compiled(folder, compiler, *flags):
+    program = str(folder / "kernels")
+    subprocess.run(
+        [compiler, *FLAGS, *flags, "tests/support/foreign.cpp", "-o", program, "-ldl"], cwd=ROOT, check=True
+    )
+    return program
+
+
+def run_kernel_tests(commands, selection=""):
+    files = ["tests/engine/test_kernels.py", "tests/engine/test_matrices.py"]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-p", "tests.support.foreign", "-k", selection, *files],
+        cwd=ROOT,
+        env=os.environ
+        | {
+            "FOREIGN_KERNELS": json.dumps(commands),
+            "OMP_WAIT_POLICY": "passive",
+            "ASAN_OPTIONS": "detect_leaks=0",
+        },
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+
+
+def test_under_address_sanitizer(tmp_path):
+    build = [name for name in usable_builds() if name != "avx512_bf16"][-1]
+    flags = {"avx512": ["-march=skylake-avx512"], "avx2": ["-mavx2", "-mfma"]}.get(
+        build.partition("_")[0], []
+    )
+    run_kernel_tests({build: [compiled(tmp_path, require_tool("g++"), "-O1", "-fsanitize=address", *flags)]})
+
+
+@pytest.mark.skipif(platform.machine() == "aarch64", reason="the ordinary tests run this build")
+def test_on_arm_under_emulation(tmp_path):
+    program = compiled(tmp_path, require_tool("aarch64-linux-gnu-g++"), "-O2")
+    command = [require_tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", program]
+    run_kernel_tests(dict.fromkeys(["baseline", "neon_dot"], command), "baseline or int8")
