@@ -113,27 +113,30 @@ def _header_index(rows: Sequence[_Row]) -> int:
     [(width, _)] = Counter(len(row.cells) for row in reversed(rows)).most_common(1)
     used = set[int]().union(*(row.filled for row in rows[len(rows) // 2 :]))
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        above, below = rows[:index], rows[index + 1 :]
         # The first column may have no name, as in a file from pandas.
-        if len(row.cells) == width > 1 and used - {0} <= row.filled and _are_names(row.cells):
+        names_all = len(row.cells) == width > 1 and used - {0} <= row.filled and _are_names(row.cells)
+        if names_all and sum(len(other.cells) != width for other in below) <= len(below) / 10:
             is_set_apart = any(other.after_blank for other in rows[1 : index + 1])
-            below = [len(other.cells) == width for other in rows[index:]]
-            if sum(below) > 0.9 * len(below) and all(
-                _is_note(note, width, is_set_apart) for note in rows[:index]
-            ):
+            stands_out = bool(below) and not any(_are_names(other.cells) for other in below)
+            if all(_is_note(note, width, is_set_apart, stands_out) for note in above):
                 return index
     return 0
 
 
-def _is_note(row: _Row, width: int, is_set_apart: bool) -> bool:
-    first = row.cells[0].strip()
+def _is_note(row: _Row, width: int, is_set_apart: bool, header_stands_out: bool) -> bool:
+    first, filled = row.cells[0].strip(), len(row.filled)
     if first.startswith(("# ", "//")) and len(row.cells) != width:
         return True
     if len(row.cells) == 1:
         # Straight above the rows, one or two plain words are more likely the name of the only column.
         return is_set_apart or len(first.split()) > 2 or bool(re.search(r"[#:]|\s\d", first))
-    if is_set_apart and len(row.filled) <= 2:
-        return width > 2 or not _are_names(row.cells) or len(row.filled) == 1
-    return len(row.filled) <= (width + 1) // 2 and (len(row.cells) == width or 2 * len(row.cells) <= width)
+    if filled == 1:
+        return True
+    if is_set_apart and filled == 2:
+        return width > 2 or not _are_names(row.cells)
+    # A few group names above the columns' names, unless this is a header with some names missing.
+    return header_stands_out and filled <= (width + 1) // 2 and len(row.cells) == width
 
 
 def _are_names(cells: Sequence[str]) -> bool:

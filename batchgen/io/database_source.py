@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from batchgen.errors import BatchgenError, JobError
 from batchgen.io.batches import Spool, first_rows, spool
 from batchgen.io.columns import distinct_names
 from batchgen.io.disk import file_stamp
-from batchgen.io.duck import Session, connect, literal, local_database, table_comment, table_sql
+from batchgen.io.duck import Session, connect, local_database, table_comment, table_sql
 from batchgen.io.duck_types import portable_field, travels_as_text
 from batchgen.io.listing import missing_file
 from batchgen.io.specs import InputSpec
 
+_QUERIES = ("SELECT", "MULTI", "CALL", "PRAGMA", "EXECUTE")  # a PIVOT is a MULTI
 _MACHINE_FAULTS = ("No space left", "Could not write", "Out of Memory", "File too large")
 
 
@@ -24,14 +26,14 @@ def snapshot(
     spec: InputSpec, base: Path, params: Mapping[str, Any], scratch: Path, limit: int | None
 ) -> Spool:
     database = _existing(spec.database, base) if spec.database else None
+    scratch = scratch.absolute()
     try:
         with connect(scratch, database, read_only=True) as db:
             if spec.table is not None:
-                relation = _table(db, spec.table, database)
-            else:
-                db.run(f"SET SESSION file_search_path = {literal(str(base.absolute()))}")
-                relation = _query(db, spec.query or "", params)
-            return _copy(db, relation, scratch, limit)
+                return _copy(db, _table(db, spec.table, database), scratch, limit)
+            # DuckDB's file_search_path would prefer a file of the same name in the working folder.
+            with chdir(base):
+                return _copy(db, _query(db, spec.query or "", params), scratch, limit)
     except duckdb.Error as error:
         if any(fault in str(error) for fault in _MACHINE_FAULTS):
             raise BatchgenError(
@@ -85,6 +87,8 @@ def _query(db: Session, query: str, params: Mapping[str, Any]) -> duckdb.DuckDBP
             )
         values = {name: params[name] for name in statement.named_parameters}
         relation = db.relation(statement.query, values)
+        if statement.type.name not in _QUERIES:
+            relation = None
     if relation is None:
         raise JobError("The query gives no table. End it with a SELECT.")
     return relation

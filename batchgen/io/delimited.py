@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,9 @@ from batchgen.io.text import TextFile, read_text, typed_batch
 log = logging.getLogger(__name__)
 
 MAX_FIELD_CHARACTERS = 256 << 20
+
+_UNIT = re.compile(r"[$€£¥%]|[(\[]\D{1,8}[)\]]")
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]
 """The line where a row starts, and its cells."""
@@ -92,7 +96,7 @@ class _Table:
         types = parse_types(self.spec.types)
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for lines, batch in self._batches(islice(rows, limit), schema):
+            for lines, batch in self._batches(islice(self._watched(rows), limit), schema):
                 empty.difference_update([name for name in empty if batch[name].null_count < len(batch)])
                 yield typed_batch(self.text, batch, lines, types)
 
@@ -114,6 +118,17 @@ class _Table:
                     start = end + 1
             except csv.Error as error:
                 raise self._quote_error(error, start, layout.skip + reader.line_num) from error
+
+    def _watched(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Points out a spreadsheet's rows of units and totals, which only its author can tell from data."""
+        message = "%s looks like a row of %s. It is read as data; if it is not, remove it."
+        line, cells = 0, list[str]()
+        for number, (line, cells) in enumerate(rows):
+            if number == 0 and all(_UNIT.fullmatch(cell.strip()) for cell in cells if cell.strip()):
+                log.warning(message, self.text.where(line), "units")
+            yield line, cells
+        if len(cells) > 1 and _TOTAL.fullmatch(next(filter(None, map(str.strip, cells)))):
+            log.warning(message, self.text.where(line), "totals")
 
     def _batches(self, rows: Iterator[Row], schema: pa.Schema) -> Iterator[tuple[list[int], pa.RecordBatch]]:
         nulls, width = {"", *self.spec.null_values}, len(schema)
@@ -148,7 +163,7 @@ class _Table:
 
     def _check_one_reading(self, cells: Sequence[str], start: int, end: int) -> None:
         lines = "\t".join(cells).splitlines()
-        if len(cells) > 1 and len({line.count("\t") for line in lines}) == 1 < len(lines):
+        if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
             raise _Ambiguous(
                 f"{self.text.where(start)}: this is one row with quoted text that ends on line {end}, or"
                 " several rows with quotes in their text."

@@ -49,7 +49,7 @@ class Session:
         return self.call(lambda: self.connection.execute(sql, params).fetchall())
 
     def relation(self, sql: str, params: object = None) -> duckdb.DuckDBPyRelation | None:
-        """The rows of a query, not yet fetched; None for any other statement, which is run."""
+        """The rows of a query, not yet fetched. Any other statement is run at once."""
         return self.call(lambda: self.connection.sql(sql, params=params or None))
 
     def drain(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:

@@ -50,7 +50,9 @@ class FileSource:
         for file in listing.files:
             format_ = _format(file, spec)
             with _reading(file, format_):
-                table = _open(file, format_, spec, scratch, limit, alone=listing.kind == "file")
+                table = _open(
+                    file, format_, spec, scratch, limit if limit != 0 else 1, alone=listing.kind == "file"
+                )
             if not table.schema.names:
                 log.warning("%s is empty: it has no columns.", file.name)
             names = pair_names(list(fields), table.schema.names)

@@ -100,7 +100,8 @@ class AnswerStore:
         found = {}
         for row in sorted(self.read(find), key=lambda row: row["written"]):
             del row["written"]
-            found[row["key"]] = StoredAnswer(**row | {"filled": tuple(row["filled"])})
+            row["filled"] = tuple(row["filled"])
+            found[row["key"]] = StoredAnswer(**row)
         return found
 
     def stats(self) -> StoreStats:

@@ -1,0 +1,116 @@
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+
+from batchgen.errors import JobError
+from tests.io.support import read
+
+ROWS = [{"id": "007", "text": "Café", "day": "2024-01-01"}, {"id": "008", "text": None, "day": "2024-01-02"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+COLUMNS = {name: [row[name] for row in ROWS] for name in ROWS[0]}
+
+SAME = {
+    "lines": LINES,
+    "bom": LINES.encode("utf-8-sig"),
+    "joined files": b"".join(line.encode("utf-8-sig") for line in LINES.splitlines(True)),
+    "utf-16": LINES.encode("utf-16"),
+    "cp1252": LINES.encode("cp1252"),
+    "crlf and blank lines": LINES.replace("\n", "\r\n \r\n"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "array": json.dumps(ROWS, indent=1),
+    "last comma": json.dumps(ROWS)[:-1] + ",]",
+    "wrapped": json.dumps({"count": 2, "reviews": ROWS, "errors": []}),
+    "usual key": json.dumps({"schema": [{"name": "id"}], "data": ROWS}),
+    "lists of values": json.dumps(COLUMNS),
+    "pandas columns": json.dumps({name: dict(enumerate(values)) for name, values in COLUMNS.items()}),
+    "pandas index": json.dumps(dict(enumerate(ROWS))),
+    "pandas split": json.dumps({"columns": list(COLUMNS), "data": [list(row.values()) for row in ROWS]}),
+}
+
+
+def load(folder, content, name="a.json", **options):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read(folder, {"path": name, **options})
+
+
+@pytest.mark.parametrize("chunk", [3, 1 << 20])
+@pytest.mark.parametrize("variant", SAME)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, monkeypatch, variant, chunk):
+    monkeypatch.setattr("batchgen.io.json_records._CHUNK", chunk)
+    assert load(tmp_path, SAME[variant]).to_pylist() == ROWS
+
+
+def test_numbers_that_straddle_a_chunk_stay_whole(tmp_path, monkeypatch):
+    for chunk in range(1, 12):
+        monkeypatch.setattr("batchgen.io.json_records._CHUNK", chunk)
+        assert load(tmp_path, "[12345.5e+10, 1e-7, 678]")["value"].to_pylist() == [12345.5e10, 1e-7, 678]
+
+
+@pytest.mark.parametrize(
+    ("values", "type_", "expected"),
+    [
+        ([1, None, -(2**63)], pa.int64(), None),
+        ([1, 2.5], pa.float64(), None),
+        ([2**64], pa.decimal128(38, 0), [Decimal(2**64)]),
+        ([2**53 + 1, 0.5], pa.string(), ["9007199254740993", "0.5"]),
+        ([7, "007", True], pa.string(), ["7", "007", "true"]),
+        ([[], ["a"]], pa.list_(pa.string()), None),
+        ([[1, "a"]], pa.list_(pa.string()), [["1", "a"]]),
+        ([{}], pa.string(), ["{}"]),
+        ([{"a": 1}, [1]], pa.string(), ['{"a": 1}', "[1]"]),
+        ([{"a": 1}, {}], pa.struct([("a", pa.int64())]), [{"a": 1}, {"a": None}]),
+        ([{str(n): n} for n in range(300)], pa.string(), [f'{{"{n}": {n}}}' for n in range(300)]),
+    ],
+)
+def test_a_columns_type_holds_all_of_its_values(tmp_path, values, type_, expected):
+    column = load(tmp_path, json.dumps([{"x": value} for value in values]))["x"]
+    assert (column.type, column.to_pylist()) == (type_, expected or values)
+
+
+def test_a_key_or_type_that_first_appears_far_down(tmp_path):
+    table = load(tmp_path, '{"id": 1}\n' * 20_000 + '{"id": "007", "late": true}', "a.jsonl")
+    assert table.take([0, 20_000]).to_pylist() == [{"id": "1", "late": None}, {"id": "007", "late": True}]
+
+
+def test_an_object_that_is_one_row_is_not_unwrapped(tmp_path):
+    row = {"id": 1, "messages": [{"role": "user"}, {"role": "assistant"}]}
+    assert load(tmp_path, json.dumps(row), "a.jsonl").to_pylist() == [row]
+    assert load(tmp_path, json.dumps(row), records="").to_pylist() == [row]
+    assert read(tmp_path, "*.json").to_pylist() == [row]
+
+
+def test_records_names_the_list(tmp_path):
+    content = json.dumps({"users": [{"n": 1}], "reviews": ROWS, "page": {"hits": ROWS}})
+    with pytest.raises(JobError, match="several lists.*users, reviews.*records: users"):
+        load(tmp_path, content)
+    assert load(tmp_path, content, records="reviews").to_pylist() == ROWS
+    assert load(tmp_path, f"{content}\n{content}", "a.jsonl", records="page.hits").to_pylist() == ROWS * 2
+    with pytest.raises(JobError, match="no 'rows', only users, reviews, page"):
+        load(tmp_path, content, records="rows")
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"data": []}'])
+def test_no_rows(tmp_path, content):
+    assert load(tmp_path, content).shape == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("third", "message"),
+    [
+        ('{"id": "cut', "line 3: the file ends in the middle"),
+        ('{"id": "1"\n{"id": "2"}', r"line 4: not valid JSON.*starts on line 3"),
+        ('{"id": "1",}', "line 3: a comma comes straight before }"),
+        ("// note", "line 3: JSON has no comments"),
+        ("{'id': '1'}", "line 3: JSON has .straight double quotes"),
+        ('{"id": "\\ud83d"}', r"line 3: \\ud83d is half of a character"),
+        ("[[1, 2]]", "line 3: a row is a list"),
+        ('{"id": ' + "[" * 5000, "line 3: a value is nested too deeply"),
+        ('{"id": "x"}', "line 3: 'x' in the column 'id' cannot be read as int64"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_file_gets_the_cause_and_the_line(tmp_path, third, message):
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, LINES + third, "a.jsonl", types={"id": "integer"})

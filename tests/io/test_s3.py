@@ -1,0 +1,188 @@
+"""Against a real S3 server, SeaweedFS, on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from pyarrow import fs
+
+from batchgen.errors import BatchgenError, JobError, Unfinished
+from batchgen.io import InputSpec, source_stamp
+from tests.io.support import ROOT, awkward_table, publish, read, sink, source, start, whole
+
+WEED = shutil.which("weed") or shutil.which("weed", path=ROOT / ".venv" / "tools" / "bin")
+OLD, NEW = pa.table({"text": ["old"] * 5}), pa.table({"text": ["new"] * 3})
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        WEED is None, reason="needs `weed`: micromamba create -p .venv/tools -c conda-forge seaweedfs"
+    ),
+]
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in sockets]
+    for each in sockets:
+        each.close()
+    return ports
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seaweedfs")
+    user = {
+        "name": "test",
+        "credentials": [{"accessKey": "key", "secretKey": "secret"}],
+        "actions": ["Admin"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    options = ports | {
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "s3.config": folder / "s3.json",
+    }
+    options |= {"s3": "true", "master.telemetry": "false", "master.volumeSizeLimitMB": 64, "volume.max": 50}
+    options |= {"s3.port.iceberg": 0, "master.peers": "none"}
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
+        for name in [
+            name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
+        ]:
+            patch.delenv(name)
+        command = [WEED, "server", *(f"-{name}={value}" for name, value in options.items())]
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        settings = {"ACCESS_KEY_ID": "key", "SECRET_ACCESS_KEY": "secret", "REGION": "us-east-1"}
+        settings |= {"ENDPOINT_URL": endpoint, "EC2_METADATA_DISABLED": "true"}
+        settings |= {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        try:
+            wait_for(endpoint, process, folder / "log")
+            files = fs.S3FileSystem(
+                endpoint_override=endpoint, region="us-east-1", allow_bucket_creation=True
+            )
+            files.create_dir("data")
+            yield files
+        finally:
+            process.kill()
+            process.wait()
+            for port in ports.values():
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()
+
+
+def wait_for(endpoint, process, log):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(1200):
+        try:
+            opener.open(f"{endpoint}/healthz", timeout=5).close()
+        except OSError:
+            assert process.poll() is None, log.read_text()
+            time.sleep(0.1)
+        else:
+            return
+    pytest.fail(f"SeaweedFS did not start:\n{log.read_text()}")
+
+
+def put(server, key, text):
+    with server.open_output_stream(f"data/{key}") as file:
+        file.write(text.encode())
+
+
+def staged(server, folder):
+    infos = server.get_file_info(fs.FileSelector(f"data/{folder}", recursive=True))
+    return [info.path for info in infos if info.is_file and "batchgen-tmp" in info.path]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.csv", "a.jsonl", "parts/"])
+def test_each_output_is_replaced_recorded_and_read_back(server, tmp_path, name):
+    spec = {"path": f"s3://data/each/{name}", "rows_per_part": 2}
+    target = sink(tmp_path, spec)
+    assert (target.exists(), target.stamp(), target.metadata()) == (False, None, None)
+    first = publish(tmp_path, spec, OLD, {"run": 1}).stamp()
+    assert target.stamp() == first and read(tmp_path, spec["path"]).equals(OLD)
+    publish(tmp_path, spec, NEW, {"run": 2})
+    assert target.stamp() not in (first, None) and target.metadata() == {"run": 2}
+    assert read(tmp_path, spec["path"]).equals(NEW)
+    assert target.beside("limit").name.replace(".limit", "") == spec["path"] != target.beside("limit").name
+    assert not staged(server, "each")
+
+
+def test_types_and_values_are_unchanged(server, tmp_path):
+    publish(tmp_path, "s3://data/types/a b+é.parquet", awkward_table())
+    assert read(tmp_path, "s3://data/types/a b+é.parquet").equals(awkward_table())
+
+
+def test_folders_globs_partitions_and_the_jobs_own_output(server, tmp_path):
+    put(server, "in/day=2/b.csv", "id\n008\n")
+    put(server, "in/day=1/a.csv", "id\n007\n")
+    put(server, "in/_temporary/a.csv", "id\nhidden\n")
+    own = publish(tmp_path, "s3://data/in/out.csv", NEW).paths
+    for path in ("in", "in/", "in/*/*.csv", "in/**/*.csv", "in/day=?"):
+        found = read(tmp_path, f"s3://data/{path}", exclude=own)
+        assert found.to_pydict() == {"id": ["007", "008"], "day": [1, 2]}, path
+
+
+def test_a_changed_object_is_noticed(server, tmp_path):
+    def stamp():
+        return source_stamp(InputSpec(path="s3://data/change/"), base=tmp_path, params={})
+
+    put(server, "change/a.csv", "id\n1\n")
+    opened, first = source(tmp_path, "s3://data/change/"), stamp()
+    assert stamp() == first and whole(opened).num_rows == 1
+    put(server, "change/a.csv", "id\n1\n2\n")
+    assert stamp() != first
+    with pytest.raises(BatchgenError, match="s3://data/change/a.csv changed during the run"):
+        whole(opened)
+
+
+@pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "sys.exit(9)"])
+def test_an_upload_that_is_cut_short_keeps_the_previous_output(server, tmp_path, ending):
+    code = f"""
+        import os, shutil
+        def half(source, target, size):
+            target.write(source.read(6 << 20))
+            {ending}
+        shutil.copyfileobj = half
+        table = pa.table({{"text": [os.urandom(12 << 20)]}})
+        sink(Path(args[0]), "s3://data/cut/a.arrow").publish(table.schema, table.to_batches(), {{}})
+    """
+    publish(tmp_path, "s3://data/cut/a.arrow", OLD)
+    stopped = start(code, tmp_path)
+    assert stopped.communicate() and abs(stopped.returncode) == 9
+    assert read(tmp_path, "s3://data/cut/a.arrow").equals(OLD)
+    publish(tmp_path, "s3://data/cut/a.arrow", NEW)
+    assert not staged(server, "cut")
+
+
+def test_refusals_say_what_to_check(server, tmp_path, monkeypatch):
+    put(server, "theirs/notes.txt", "mine")
+    with pytest.raises(JobError, match="s3://data/nothing.csv does not exist"):
+        source(tmp_path, "s3://data/nothing.csv")
+    with pytest.raises(JobError, match="holds notes.txt"):
+        sink(tmp_path, "s3://data/theirs/").check(NEW.schema)
+    with sink(tmp_path, "s3://data/a.csv").lock(), pytest.raises(Unfinished, match=f"process {os.getpid()}"):
+        publish(tmp_path, "s3://data/a.csv", NEW)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(JobError, match="credentials"):
+        source(tmp_path, "s3://data/theirs/")
+    with pytest.raises(JobError, match="credentials"):
+        sink(tmp_path, "s3://data/a.csv").check(NEW.schema)
+
+
+def test_the_jobs_endpoint_wins_and_a_server_that_is_down_is_worth_a_retry(server, tmp_path):
+    with pytest.raises(BatchgenError, match="Cannot list s3://data/a.csv") as caught:
+        source(tmp_path, {"path": "s3://data/a.csv", "endpoint": f"http://127.0.0.1:{free_ports(1)[0]}"})
+    assert caught.value.exit_code == 1
