@@ -2,7 +2,10 @@
 
 import logging
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from numbers import Integral, Real
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,19 @@ import pyarrow as pa
 
 from batchgen.asking import advice, bind, load_formats
 from batchgen.assembly import Assembly
+from batchgen.dispatch import new_run
 from batchgen.durations import parse_duration
 from batchgen.errors import JobError
+from batchgen.field_orders import FieldOrders
 from batchgen.forecast import Plan, make_plan
+from batchgen.frames import read_frame
 from batchgen.io import AnswerStore, ArrowSource, Worksheet
 from batchgen.job import Job
 from batchgen.jobfile import load_job
 from batchgen.locations import state_folder
 from batchgen.pinning import pin, pinned_model
 from batchgen.planner import schedule
-from batchgen.runner import Options, Run
+from batchgen.runner import Options
 from batchgen.summary import Summary
 from batchgen.workspace import check_key
 
@@ -34,19 +40,21 @@ def run(
     limit: int | None = None,
     output: str | Path | None = None,
     params: Mapping[str, Any] | None = None,
-    max_time: float | str | None = None,
+    settings: Sequence[str] = (),
+    max_time: float | str | timedelta | None = None,
     fresh: bool = False,
     retry_errors: bool = False,
 ) -> Summary:
     """Run or resume a job, as `batchgen run` does.
 
-    `job` is a job file's path, a dict of its keys, or a `Job`. `max_time` is seconds, or text such as "90m".
+    `job` is a job file's path, a dict of its keys, or a `Job`. `settings` are changes to it as `--set`
+    takes them, such as "engine.threads=4". `max_time` is seconds, or text such as "90m".
+
     Raises `JobError` for a wrong job, `Unfinished` when it should be run again, and `BatchgenError` when the
     run fails. Too many failed rows raise nothing, since the output is written: see `Summary.exit_code`.
     """
-    seconds = parse_duration(max_time) if isinstance(max_time, str) else max_time
-    options = Options(_checked(limit), output is not None, seconds, fresh, retry_errors)
-    return Run(load_job(job, params=params, output=output), options).execute()
+    options = Options(_checked(limit), output is not None, _seconds(max_time), fresh, retry_errors)
+    return new_run(_load(job, settings, params, output), options).execute()
 
 
 def plan(
@@ -55,16 +63,20 @@ def plan(
     limit: int | None = None,
     output: str | Path | None = None,
     params: Mapping[str, Any] | None = None,
+    settings: Sequence[str] = (),
+    estimate: bool = False,
 ) -> Plan:
-    """Check a job and count its work, as `batchgen plan` does. Loads no weights."""
-    return make_plan(load_job(job, params=params, output=output), limit=_checked(limit))
+    """Check a job and count its work, as `batchgen plan` does. Loads weights only to `estimate`."""
+    return make_plan(_load(job, settings, params, output), limit=_checked(limit), estimate=estimate)
 
 
 def generate(data: object, /, **keys: Any) -> pa.Table:
     """Answer every row of a table in memory, and return the output as a `pyarrow.Table`.
 
     `data` is anything with an Arrow stream: a pyarrow table, a pandas or Polars frame, or a DuckDB
-    relation. The keywords are the job file's keys, without `input` and `output`. `schema` may be a Pydantic
+    relation. A dict of lists and a list of dicts work too.
+
+    The keywords are the job file's keys, without `input` and `output`. `schema` may be a Pydantic
     model, a dataclass or an Outlines type. Answers outlive the call only when `state` names a folder.
     """
     for key in ("input", "output"):
@@ -73,37 +85,51 @@ def generate(data: object, /, **keys: Any) -> pa.Table:
                 f"`generate` takes a table and returns one, so it has no `{key}`. Use `batchgen.run`."
             )
     job = load_job({key: value for key, value in keys.items() if value is not None})
-    source, formats = ArrowSource(_as_table(data)), load_formats(job)
+    formats, frame = load_formats(job), read_frame(data)
+    source = ArrowSource(frame.table)
     with tempfile.TemporaryDirectory(prefix="batchgen-") as temporary:
         store = AnswerStore(state_folder(job) or Path(temporary))
         with store.scratch() as scratch, Worksheet(scratch) as sheet:
             model, assembly = pinned_model(job, store), Assembly(job, formats, source.schema)
             check_key(job, assembly, source, scratch)
-            asks = bind(job, model, formats, source.schema)
+            orders = FieldOrders(store, lambda: source)
+            asks = bind(job, model, formats, source.schema, orders)
             for note in advice(job, asks):
                 log.warning("%s", note)
             store.verify()
             pin(job, store, model)
-            work, scheduled = Run(job), schedule(job, asks, source, sheet, store)
+            orders.pin()
+            work, scheduled = new_run(job, Options()), schedule(job, asks, source, sheet, store)
             work.generate(scheduled, store)
             table = pa.Table.from_batches(
                 list(work.assemble(scheduled, store, assembly, source)), assembly.schema
             )
         store.compact()
-    return table
+    return frame.with_index(table, assembly.kept, job.samples or 1)
 
 
-def _as_table(data: object) -> pa.Table:
-    try:
-        return pa.table(data)
-    except (TypeError, ValueError, pa.ArrowException) as error:
+def _load(
+    job: JobLike, settings: Sequence[str], params: Mapping[str, Any] | None, output: str | Path | None
+) -> Job:
+    if not isinstance(job, str | PathLike | Mapping | Job):
         raise JobError(
-            f"cannot read this {type(data).__name__} as a table: {error}. "
-            "Pass a pyarrow table, a pandas or Polars frame, a DuckDB relation, or a dict of lists."
-        ) from error
+            f"The job should be a file's path, a dict or a `Job`, not a {type(job).__name__}. "
+            "For a table in memory, use `batchgen.generate`."
+        )
+    changes = [settings] if isinstance(settings, str) else settings
+    return load_job(job, settings=changes, params=params, output=output)
 
 
-def _checked(limit: int | None) -> int | None:
-    if limit is not None and (not isinstance(limit, int) or limit < 0):
+def _checked(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, Integral) or int(limit) < 0:
         raise JobError(f"`limit` should be a number of rows, not {limit!r}.")
-    return limit
+    return int(limit)
+
+
+def _seconds(max_time: object) -> float | None:
+    if max_time is None:
+        return None
+    seconds = max_time.total_seconds() if isinstance(max_time, timedelta) else max_time
+    return float(seconds) if isinstance(seconds, Real) else parse_duration(str(max_time))

@@ -1,0 +1,128 @@
+"""Answers one chunk of rows: from memory, then from the job's state, then from the model."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+from batchgen.asking import Ask, Row
+from batchgen.fitting import SKIPPED, Unfit, fit_row
+from batchgen.generation import Prompt
+from batchgen.integrations.sql.activity import Activity
+from batchgen.integrations.sql.interrupts import listening
+from batchgen.integrations.sql.memory import Memory
+from batchgen.integrations.sql.worker import Order, worker_for
+from batchgen.io import AnswerStore, StoredAnswer
+from batchgen.job import Job
+from batchgen.locations import state_folder
+from batchgen.pinning import pin, pinned_model
+from batchgen.saving import Saver
+
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class _Slot:
+    prompt: Prompt
+    cut: str | None
+
+
+def unanswered(reason: str, status: str = "error") -> StoredAnswer:
+    return StoredAnswer(b"", status, None, reason, (), None)
+
+
+class Answerer:
+    """Any number of threads may call `answer` at once."""
+
+    def __init__(self, job: Job) -> None:
+        if (job.samples or 1) > 1:
+            problem = "a SQL function gives one answer a row. Remove it, or use `batchgen run`."
+            raise job.error(("samples",), problem)
+        folder = state_folder(job)
+        self._store = AnswerStore(folder) if folder else None
+        self.model = pinned_model(job, self._store)
+        with job.blame("engine", "kernels"):
+            job.engine.native_build()
+        self.activity = Activity()
+        self.worker = worker_for(self.model, job)
+        self._job = job
+        self._memory = Memory()
+        self._lock = threading.Lock()
+        self._store_checked = False
+
+    def answer(self, slots: Iterable[tuple[Ask, Row] | StoredAnswer]) -> list[StoredAnswer]:
+        """One answer for each slot. A slot that is an answer already is passed through."""
+        with listening() as check_keyboard:
+
+            def check() -> None:
+                check_keyboard()
+                self.activity.watch()
+
+            try:
+                fitted = []
+                for slot in slots:
+                    check()
+                    fitted.append(slot if isinstance(slot, StoredAnswer) else self._fit(*slot))
+                prompts = {slot.prompt.key: slot.prompt for slot in fitted if isinstance(slot, _Slot)}
+                found = self._recall(list(prompts))
+                if missing := [prompt for key, prompt in prompts.items() if key not in found]:
+                    found |= self._generate(missing, check)
+            except BaseException as error:
+                self.activity.failure = error
+                self.worker.stop(error)
+                raise
+        return [
+            _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, _Slot) else slot for slot in fitted
+        ]
+
+    def _fit(self, ask: Ask, row: Row) -> _Slot | StoredAnswer:
+        columns = ask.wording.columns
+        if columns and all(row[column] is None for column in columns):
+            return unanswered(SKIPPED, "skipped")
+        fitted = fit_row(ask, row, truncate=self._job.on_overflow == "truncate")
+        if isinstance(fitted, Unfit):
+            return unanswered(fitted.reason)
+        return _Slot(Prompt(ask.question.key(fitted.text), ask.question, fitted.text), fitted.cut)
+
+    def _recall(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
+        found = self._memory.lookup(keys)
+        if self._store and (missing := [key for key in keys if key not in found]):
+            with self._lock:
+                if not self._store_checked:
+                    self._store.verify()
+                    pin(self._job, self._store, self.model)
+                    self._store_checked = True
+                stored = self._store.lookup(missing)
+            self._memory.add(stored.values())
+            found |= {key: answer for key, answer in stored.items() if not answer.passing}
+        return found
+
+    def _generate(self, prompts: list[Prompt], check: Callable[[], None]) -> dict[bytes, StoredAnswer]:
+        prompts.sort(key=lambda prompt: (prompt.question.preamble.system, prompt.text))
+        order, found = Order(self._memory, self.activity), dict[bytes, StoredAnswer]()
+        with Saver(self._store) if self._store else nullcontext() as saver:
+
+            def receive(seconds: float) -> None:
+                answers = order.take(seconds)
+                found.update((answer.key, answer) for answer in answers)
+                if saver:
+                    saver.add(answers)
+
+            try:
+                self.worker.place(order, prompts)
+                while len(found) < len(prompts):
+                    check()
+                    receive(_POLL_SECONDS)
+                    if order.failure:
+                        raise order.failure
+            except BaseException as error:
+                self.worker.stop(error)
+                receive(0)  # what is in memory is not looked for in the state again, so it must be saved
+                raise
+        if self._store:
+            self._store.compact()
+        return found
+
+
+def _flagged(answer: StoredAnswer, cut: str | None) -> StoredAnswer:
+    return replace(answer, status="truncated", error=cut) if cut and answer.status == "ok" else answer

@@ -1,0 +1,45 @@
+"""Which of a prompt's variables each argument of a SQL function stands for."""
+
+from collections.abc import Sequence
+
+from batchgen.errors import JobError
+from batchgen.io.columns import match_name
+from batchgen.job import Job
+from batchgen.prompts.template import template_variables
+
+
+def argument_names(name: str, job: Job, args: Sequence[str] | None) -> list[str]:
+    """The variables in the order of the arguments. Editing a prompt must never swap them unnoticed."""
+    variables = _job_variables(job)
+    if args is None:
+        if len(variables) == 1:
+            return variables
+        if not variables:
+            raise job.error(
+                ("prompt",), "has no variable to pass an argument to. Add one, such as {{ text }}."
+            )
+        raise JobError(
+            f"`{name}` has several variables, so it needs their order: args={variables}, "
+            f"or on the command line --job '{name}({', '.join(variables)})=FILE'."
+        )
+    names = [args] if isinstance(args, str) else args
+    if not isinstance(names, Sequence) or not names or not all(isinstance(each, str) for each in names):
+        raise JobError(f"`args` should list the prompt's variables in order, such as {variables}.")
+    if repeated := [each for each in names if names.count(each) > 1]:
+        raise JobError(f"The arguments of `{name}` have `{repeated[0]}` twice. List each variable once.")
+    if missing := [each for each in variables if each != "row" and not match_name(names, each)]:
+        raise JobError(
+            f"The prompt of `{name}` uses `{missing[0]}`, which is not among its arguments "
+            f"({', '.join(names)}). List each of these once: {', '.join(variables)}."
+        )
+    return list(names)
+
+
+def _job_variables(job: Job) -> list[str]:
+    found = [job.messages] if job.messages else []
+    with job.blame("prompt"):
+        found += template_variables(job.prompt or "")
+    for name, question in (job.questions or {}).items():
+        with job.blame("questions", name, "prompt"):
+            found += template_variables(question.prompt or "")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,58 @@
+"""A job as a function from columns to a struct of its fields."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import fields
+
+import pyarrow as pa
+
+from batchgen.answer_columns import AnswerColumns, first_clash
+from batchgen.asking import advice, bind, load_formats
+from batchgen.errors import JobError
+from batchgen.integrations.sql.answering import Answerer
+from batchgen.integrations.sql.arguments import argument_names
+from batchgen.integrations.sql.chunks import read_rows
+from batchgen.io import StoredAnswer
+from batchgen.io.segments import SCHEMA
+from batchgen.job import Job
+
+log = logging.getLogger(__name__)
+
+_STORED = pa.schema(SCHEMA.field(each.name) for each in fields(StoredAnswer) if each.name != "key")
+
+
+class JobFunction:
+    def __init__(self, name: str, job: Job, args: Sequence[str] | None) -> None:
+        self.arguments = argument_names(name, job, args)
+        formats = load_formats(job)
+        self._columns = AnswerColumns(job, formats)
+        if clash := first_clash([field.name for field in self._columns.fields]):
+            raise job.error(
+                ("questions" if job.questions else "schema",),
+                f"the fields `{clash[0]}` and `{clash[1]}` would clash. Rename one, or add prefix: llm_",
+            )
+        self.type = pa.struct([field for field in self._columns.fields if field.name != "_filled"])
+        self.answerer = Answerer(job)
+        # An argument's type is known only when a query runs, and the templates take any.
+        table = pa.schema([(argument, pa.string()) for argument in self.arguments])
+        self._asks = bind(job, self.answerer.model, formats, table)
+        used = {column for ask in self._asks for column in ask.wording.columns}
+        if unused := [argument for argument in self.arguments if argument not in used]:
+            raise JobError(
+                f"The prompt of `{name}` does not use `{unused[0]}`. Remove it from the arguments."
+            )
+        local = ["A SQL function runs in this process, so `cluster` has no effect."] if job.cluster else []
+        for note in [*advice(job, self._asks), *local]:
+            log.warning("%s: %s", name, note)
+
+    def __call__(self, *columns: pa.ChunkedArray) -> pa.Array:
+        rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
+        answers = self.answerer.answer((ask, row) for row in rows for ask in self._asks)
+        stored = {name: [getattr(answer, name) for answer in answers] for name in _STORED.names}
+        arrays = self._columns.arrays(pa.RecordBatch.from_pydict(stored, _STORED))
+        by_name = {field.name: array for field, array in zip(self._columns.fields, arrays, strict=True)}
+        return pa.StructArray.from_arrays(
+            [by_name[field.name] for field in self.type],
+            fields=list(self.type),
+            mask=pa.array([all(cell is None for cell in row.values()) for row in rows], pa.bool_()),
+        )
