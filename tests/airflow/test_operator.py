@@ -30,7 +30,7 @@ class Airflow:
 
     def start(self, dag_file):
         settings = {
-            "AIRFLOW_HOME": str(self._folder / "home"),
+            "AIRFLOW_HOME": str(self._folder),
             "AIRFLOW__CORE__DAGS_FOLDER": str(self.dags),
             "AIRFLOW__CORE__LOAD_EXAMPLES": "false",
             "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",  # the default asks the name server
