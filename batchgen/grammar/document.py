@@ -1,6 +1,7 @@
 """A JSON Schema document: its draft, its references and its validator."""
 
 import difflib
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -42,6 +43,10 @@ _ANNOTATIONS = frozenset(
         *("readOnly", "writeOnly", "discriminator", "nullable"),
     )
 )
+_EXPECTED = {
+    "type": "Use string, integer, number, boolean, array, object or null, or a list of those",
+    "required": "List the names once each, beside `properties`, as in required: [name, size]",
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,8 @@ class Document:
         declared = str(self.root.get("$schema", ""))
         for site in _walk(self.root):
             site.schema.pop("$schema", None)  # an unknown one would be fetched
+            if isinstance(types := site.get("type"), list):  # YAML's `[string, null]` has no quotes
+                site.schema["type"] = ["null" if name is None else name for name in types]
             _apply_nullable(site.schema)
         self._draft = self._choose_draft(declared)
         self._bases: dict[str, str] = {}
@@ -225,8 +232,12 @@ def _pointer(path: Any) -> str:
 
 def _invalid(error: Exception) -> JobError:
     if isinstance(error, jsonschema_rs.ValidationError) and (path := error.instance_path):
-        keyword = next((step for step in reversed(path) if step in ASSERTIONS), path[-1])
-        return JobError(f"schema: `{keyword}` at #{_pointer(path)} is not valid: {error.message[:300]}")
+        known = ASSERTIONS | _ANNOTATIONS
+        keyword = str(next((step for step in reversed(path) if step in known), path[-1]))
+        reason = error.message[:300]
+        if keyword in _EXPECTED and keyword in path[-2:]:
+            reason = f"it is {json.dumps(error.instance, ensure_ascii=False):.80}. {_EXPECTED[keyword]}"
+        return JobError(f"schema: `{keyword}` at #{_pointer(path)} is not valid: {reason}")
     reason = str(error).partition("\n")[0][:300]
     return JobError(f"schema: not a valid JSON Schema: {reason}")
 
@@ -293,6 +304,7 @@ def _plain_copy(schema: object) -> Any:
             return value
         if value is None or (isinstance(value, int) and value.bit_length() < 1000):
             return value
-        raise JobError(f"schema: the {type(value).__name__} at #{_pointer(path)} cannot be written as JSON")
+        shown = "too large a number" if isinstance(value, int) else f"{value!r:.80}"
+        raise JobError(f"schema: #{_pointer(path)} holds {shown}, which cannot be written as JSON")
 
     return copy(schema, ())

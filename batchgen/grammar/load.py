@@ -72,14 +72,19 @@ def _parse_json(text: str, name: str) -> object:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         members: dict[str, Any] = {}
         for key, value in pairs:
-            if members.setdefault(key, value) != value:
+            if key in members and members[key] != value:
                 raise JobError(f"schema: {name} gives `{key}` two different values in one object. Keep one")
+            members[key] = value
         return members
 
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise JobError(f"schema: {name}, line {error.lineno}: not valid JSON: {error.msg}") from error
+        found = repr(rest[:20]) if (rest := text[error.pos :].partition("\n")[0]) else "the end"
+        raise JobError(
+            f"schema: {name}, line {error.lineno}: not valid JSON: {error.msg}, but found {found}. "
+            "JSON has no comments, and no comma before a closing bracket"
+        ) from error
     except ValueError as error:
         raise JobError(f"schema: {name} holds a number with too many digits") from error
     except RecursionError as error:

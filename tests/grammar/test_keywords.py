@@ -24,6 +24,7 @@ def formatted(name):
 # A schema, values that the grammar can write, and values that it cannot.
 ENFORCED = {
     "type list": ({"type": ["string", "null"]}, ["", None], [1, True]),
+    "type list from YAML": ({"type": ["string", None]}, ["", None], [1]),
     "nullable": (STRING | {"nullable": True}, ["a", None], [1]),
     "nullable enum": ({"enum": ["a"], "nullable": True}, ["a", None], ["b"]),
     "nullable ref": ({"$ref": "#/$defs/n", "nullable": True, "$defs": {"n": INTEGER}}, [1, None], ["a"]),
@@ -157,7 +158,12 @@ def test_other_unique_lists_lose_their_repeats_and_keep_their_digits():
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        (obj(a={"type": "text"}), "`type` at #/properties/a/type is not valid"),
+        (obj(a={"type": "text"}), '`type` at #/properties/a/type is not valid: it is "text". Use string'),
+        (
+            obj(a=STRING | {"required": True}),
+            "`required` at #/properties/a/required is not valid: it is true. List",
+        ),
+        (obj(a={"minimum": float("nan")}), "#/properties/a/minimum holds nan"),
         (obj(a=STRING | {"pattern": "("}), "`pattern` at #/properties/a/pattern"),
         (obj(a=INTEGER | {"minimum": 5, "maximum": 4}), "`minimum`, `maximum` at #/properties/a"),
         (obj(a=INTEGER | {"minimum": 2**63}), "`minimum` at #/properties/a"),
