@@ -14,7 +14,7 @@ from batchgen.io.batches import Spool, first_rows, spool
 from batchgen.io.columns import distinct_names
 from batchgen.io.disk import file_stamp
 from batchgen.io.duck import Session, connect, local_database, table_comment, table_sql
-from batchgen.io.duck_types import portable_field, travels_as_text
+from batchgen.io.duck_types import exported, portable_field
 from batchgen.io.listing import missing_file
 from batchgen.io.specs import InputSpec
 
@@ -96,8 +96,7 @@ def _query(db: Session, query: str, params: Mapping[str, Any]) -> duckdb.DuckDBP
 
 def _copy(db: Session, relation: duckdb.DuckDBPyRelation, scratch: Path, limit: int | None) -> Spool:
     names, types = distinct_names(relation.columns), relation.types
-    columns = [f"#{n}::VARCHAR" if travels_as_text(type_) else f"#{n}" for n, type_ in enumerate(types, 1)]
-    projection = ", ".join(f"{column} AS c{n}" for n, column in enumerate(columns))
+    projection = ", ".join(f"{exported(f'#{n}', type_)} AS c{n}" for n, type_ in enumerate(types, 1))
     reader = db.call(lambda: relation.project(projection).to_arrow_reader(2048))
     schema = pa.schema(map(portable_field, names, reader.schema.types, types))
     batches = (batch.rename_columns(names).cast(schema) for batch in db.drain(reader))

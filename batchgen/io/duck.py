@@ -1,6 +1,7 @@
 """A DuckDB connection that spills to disk, stops on Ctrl-C and closes promptly."""
 
 import csv
+import os
 import re
 import secrets
 import time
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import duckdb
-import psutil
 import pyarrow as pa
 
 from batchgen.errors import JobError, Unfinished
@@ -79,7 +79,7 @@ def connect(
         "autoinstall_known_extensions": False,
         "python_enable_replacements": False,
         "memory_limit": MEMORY_LIMIT,
-        "threads": min(MAX_THREADS, psutil.cpu_count() or 1),
+        "threads": min(MAX_THREADS, os.cpu_count() or 1),
     }
     if scratch:
         with writing(scratch):

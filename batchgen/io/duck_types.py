@@ -8,17 +8,22 @@ from batchgen.io.arrow_types import map_leaves
 
 ORIGINAL_TYPE = b"duckdb.type"
 
-# In Arrow these would lose their offset, overflow, or become DuckDB's internal bytes.
-_AS_TEXT = ("TIME WITH TIME ZONE", "BIT", "BIGNUM")
-_LOST = ("UUID", "JSON", "ENUM", "HUGEINT", *_AS_TEXT)
+# Left alone, these would lose their offset, overflow, or become DuckDB's internal bytes.
+_EXPORTED_AS = dict.fromkeys(("TIME WITH TIME ZONE", "BIT", "BIGNUM", "UHUGEINT"), "VARCHAR")
+_EXPORTED_AS |= {"HUGEINT": "DECIMAL(38, 0)", "UUID": "BLOB"}
+_EXTENSIONS = {"UUID": pa.uuid(), "JSON": pa.json_()}
+_LOST = ("JSON", "ENUM", *_EXPORTED_AS)
 
 
-def travels_as_text(type_: DuckDBPyType) -> bool:
-    return str(type_) in _AS_TEXT
+def exported(column: str, type_: DuckDBPyType) -> str:
+    """SQL for the column in a form that Arrow holds without loss."""
+    return f"{column}::{_EXPORTED_AS[str(type_)]}" if str(type_) in _EXPORTED_AS else column
 
 
 def portable_field(name: str, arrow: pa.DataType, original: DuckDBPyType) -> pa.Field:
     """The column's field, which notes any type that Arrow cannot tell, and is the same on every machine."""
+    if str(original) in _EXTENSIONS:
+        return pa.field(name, _EXTENSIONS[str(original)])
     noted = {ORIGINAL_TYPE: str(original)} if any(word in str(original) for word in _LOST) else None
     return pa.field(name, map_leaves(arrow, _in_utc), metadata=noted)
 

@@ -157,12 +157,24 @@ def test_duckdbs_own_types_survive_the_trip(tmp_path, sql):
             'b'::ENUM('a', 'b') AS e, 12345678901234567890123::HUGEINT AS h, '10:00:00+02'::TIMETZ AS t,
             '101'::BIT AS b, 5::BIGNUM AS n, 1.10::DECIMAL(9, 2) AS d, now() AS seen, INTERVAL 3 MONTH AS i,
             '2024-01-01 00:00:00.123456789'::TIMESTAMP_NS AS ns, {'a': [1, NULL], 'm': MAP {1: 'x'}} AS s,
-            [1, 2]::INT[2] AS pair, 'infinity'::DATE AS never""")
+            md5_number('a') AS hashed, [1, 2]::INT[2] AS pair, 'infinity'::DATE AS never""")
     table = read(tmp_path, REVIEWS | {"table": "odd"})
     assert table["seen"].type == pa.timestamp("us", "UTC")
     publish(tmp_path, REVIEWS | {"table": 'new schema."a.b"'}, table)
     for query in ("DESCRIBE {}", "SELECT COLUMNS(*)::VARCHAR FROM {}"):
         assert sql(query.format('"new schema"."a.b"')) == sql(query.format("odd"))
+
+
+def test_uuid_and_json_columns_keep_their_types_in_files(tmp_path):
+    text = "123e4567-e89b-12d3-a456-426614174000"
+    table = read(tmp_path, {"query": "SELECT $u::UUID AS u, '[1]'::JSON AS j"}, params={"u": text})
+    publish(tmp_path, "a.parquet", table)
+    publish(tmp_path, "a.csv", table)
+    back = read(
+        tmp_path, {"query": "SELECT u::VARCHAR AS u, typeof(u) AS a, typeof(j) AS b FROM 'a.parquet'"}
+    )
+    assert back.to_pylist() == [{"u": text, "a": "UUID", "b": "JSON"}]
+    assert (tmp_path / "a.csv").read_text() == f"u,j\n{text},[1]\n"
 
 
 def test_arrow_types_in_a_table(tmp_path):
