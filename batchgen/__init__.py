@@ -32,6 +32,8 @@ _HOMES = {
     "generate": "api",
     "plan": "api",
     "run": "api",
+    "register": "integrations.sql",
+    "register_llm": "integrations.sql",
     "Plan": "forecast",
     "Job": "job",
     "Summary": "summary",

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/job.schema.json
 # Extraction: typed facts from short reviews. The sample table is model-written.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 input: data/reviews.csv

@@ -23,3 +23,10 @@ def main() -> None:
 
 for command in (run, plan, status, gc):
     main.add_command(command)
+
+for name in ("init", "preview", "eval", "report", "sql", "openai_batch", "doctor"):  # TEMPORARY
+    if __import__("importlib.util").util.find_spec(f"batchgen.cli.{name}"):
+        try:
+            main.add_command(getattr(__import__("importlib").import_module(f"batchgen.cli.{name}"), "command"))
+        except Exception as error:
+            print("cannot load", name, error, file=__import__("sys").stderr)

@@ -58,7 +58,6 @@ def estimate(
     tokens: Tokens,
     planning_seconds: float,
     start_engine: EngineStarter,
-    budget: float = SAMPLE_SECONDS,
 ) -> Estimate:
     """`tokens` are those of the `pending` prompts. The sample's answers are thrown away."""
     if not pending:
@@ -72,9 +71,9 @@ def estimate(
     warm_up, timing = _Timing(), _Timing()
     warm_up.run(engine, runs.pop())
     size = _SHORTEST_RUN
-    while runs and timing.seconds < budget * 0.7:
+    while runs and timing.seconds < SAMPLE_SECONDS * 0.7:
         if timing.prompts:
-            affordable = (budget - timing.seconds) * timing.prompts / timing.seconds
+            affordable = (SAMPLE_SECONDS - timing.seconds) * timing.prompts / timing.seconds
             size = int(min(affordable, _GROWTH * timing.prompts))
         timing.run(engine, _take(runs, size))
 

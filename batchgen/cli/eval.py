@@ -1,0 +1,154 @@
+"""`batchgen eval`"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from batchgen.cli.layout import columns, one_line
+from batchgen.cli.options import Command, JobArguments, job_arguments
+from batchgen.cli.terminal import Terminal, in_terminal
+
+if TYPE_CHECKING:
+    from batchgen.job import Job
+    from batchgen.quality.comparison import Comparison
+    from batchgen.quality.gold import GoldOptions
+    from batchgen.quality.scoring import Evaluation, Score
+
+_CONFUSIONS = 10
+
+
+@dataclass(frozen=True)
+class GoldArguments:
+    prefix: str
+    columns: Sequence[str]
+    file: str | None
+    loose: bool
+    skip_null: bool
+
+    def load(self) -> "GoldOptions":
+        from batchgen.quality.gold import GoldOptions
+
+        named = dict(pair.rpartition("=")[::2] for pair in self.columns)
+        return GoldOptions(self.prefix, named, self.file, self.loose, self.skip_null)
+
+
+def gold_arguments(command: Command) -> Command:
+    """Adds the options that say where the right answers are, and passes them on as `gold`."""
+
+    @click.option("--gold-prefix", default="gold_", show_default=True, help="Starts each gold column's name.")
+    @click.option(
+        "--gold-column", multiple=True, metavar="FIELD=COLUMN", help="A gold column of another name."
+    )
+    @click.option("--gold", metavar="FILE", help="A table of gold values, matched on the job's key.")
+    @click.option(
+        "--loose", is_flag=True, help="Ignore case, spacing, end punctuation and the order of lists."
+    )
+    @click.option("--skip-null-gold", is_flag=True, help="Never take a NULL gold cell for the answer null.")
+    @wraps(command)
+    def wrapper(
+        gold_prefix: str,
+        gold_column: Sequence[str],
+        gold: str | None,
+        loose: bool,
+        skip_null_gold: bool,
+        **rest: Any,
+    ) -> None:
+        command(gold=GoldArguments(gold_prefix, gold_column, gold, loose, skip_null_gold), **rest)
+
+    return wrapper
+
+
+@click.command("eval", short_help="Score a job's output against gold columns.")
+@job_arguments
+@gold_arguments
+@click.option("--against", metavar="OTHER", help="Another job file, or another output of this job.")
+@in_terminal
+def command(job: JobArguments, gold: GoldArguments, terminal: Terminal, against: str | None) -> None:
+    """Score a job's output. The column gold_X holds the right value of the field X.
+
+    \b
+    Examples:
+      batchgen eval job.yaml
+      batchgen eval job.yaml --gold-column topic=category --loose
+      batchgen eval job.yaml --gold labels.csv --json
+      batchgen eval job.yaml --against bigger-model.yaml
+    """
+    loaded, other = job.load(), None if against is None else _other(job, against)
+    from batchgen.quality.scoring import evaluate
+
+    result = evaluate(loaded, gold.load(), against=other)
+    terminal.result(result.as_dict(), describe(result))
+
+
+def _other(job: JobArguments, name: str) -> "Job":
+    from batchgen.io.formats import format_of
+
+    if name.endswith("/") or Path(name).is_dir():
+        return replace(job, output=name.rstrip("/") + "/").load()
+    is_output = format_of(name) not in (None, "json")
+    return (replace(job, output=name) if is_output else JobArguments(name, None, (), job.params)).load()
+
+
+def describe(result: "Evaluation") -> str:
+    def line(name: str, score: "Score", macro_f1: float | None) -> tuple[str, ...]:
+        interval = "{:.3f} to {:.3f}".format(*score.interval)
+        return (
+            name,
+            f"{score.cells:,}",
+            f"{score.accuracy:.3f}",
+            interval,
+            _figure(macro_f1),
+            _figure(score.auroc),
+        )
+
+    table: list[tuple[str, ...]]
+    table = [("Field", "Cells", "Accuracy", "95% interval", "Macro F1", "AUROC" if result.thresholds else "")]
+    table += [line(name, score, score.macro_f1) for name, score in result.fields.items()]
+    table += [line("(all)", result, None)] * (len(result.fields) > 1)
+    opening = f"{result.scored_rows:,} of the {result.rows:,} rows in {result.output} have gold."
+    if result.unanswered:
+        opening += f"\nCells of failed or skipped rows, which count as wrong: {result.unanswered:,}."
+    sections = [opening, columns(table, "<>>>>>")]
+
+    confusions = [(each, name) for name, score in result.fields.items() for each in score.confusions]
+    if commonest := sorted(confusions, key=lambda pair: -pair[0].count)[:_CONFUSIONS]:
+        table = [
+            (f"{c.count:,}", name, one_line(c.gold, 40), one_line(c.answer, 40)) for c, name in commonest
+        ]
+        sections.append(
+            "Commonest confusions\n" + columns([("Count", "Field", "Gold", "Answer"), *table], "><<<", 2)
+        )
+    if result.thresholds:
+        table = [(f"{t.confidence:.2f}", f"{t.kept:.1%}", _figure(t.accuracy)) for t in result.thresholds]
+        header = ("At least", "Cells kept", "Accuracy")
+        sections.append("By confidence\n" + columns([header, *table], ">>>", 2))
+    if result.against:
+        sections.append(_describe_comparison(result.against))
+    return "\n\n".join(sections)
+
+
+def _describe_comparison(against: "Comparison") -> str:
+    gaps = {**against.fields, "(all)": against} if len(against.fields) > 1 else against.fields
+    table = [("Field", "This", "Other", "Difference", "95% interval", "p")]
+    for name, gap in gaps.items():
+        accuracies = f"{gap.accuracy:.3f}", f"{gap.other_accuracy:.3f}", f"{gap.difference:+.3f}"
+        p_value = "<0.001" if gap.p_value < 0.001 else f"{gap.p_value:.3f}"
+        table.append((name, *accuracies, "{:+.3f} to {:+.3f}".format(*gap.interval), p_value))
+    verdict = {
+        "this": "This job is better.",
+        "other": "The other job is better.",
+        "unclear": "Neither is clearly better: chance alone could give this difference.",
+    }[against.better]
+    return (
+        f"Against {against.output}, on {against.rows:,} rows\n{columns(table, '<>>>>>', 2)}\n"
+        f"Only this job is right in {against.only_this_right:,} cells, and only the other in "
+        f"{against.only_other_right:,}.\n{verdict}"
+    )
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3f}"

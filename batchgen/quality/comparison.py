@@ -1,0 +1,120 @@
+"""`eval --against`: whether one job is really better than another on the same rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from batchgen.errors import JobError
+from batchgen.io.duck import Session
+from batchgen.quality.fields import AnswerField
+from batchgen.quality.gold import Gold
+from batchgen.quality.intervals import LEVEL, chance_of_gap, difference
+from batchgen.quality.tables import Output
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The other job, as seen from this one, on the cells that both have."""
+
+    cells: int
+    accuracy: float
+    other_accuracy: float
+    difference: float
+    """The other's accuracy less this one's."""
+    interval: tuple[float, float]
+    only_this_right: int
+    only_other_right: int
+    p_value: float
+    better: Literal["this", "other", "unclear"]
+
+
+@dataclass(frozen=True)
+class Comparison(Gap):
+    rows: int
+    fields: dict[str, Gap]
+    output: str
+
+
+def compare(db: Session, output: Output, gold: Gold, other: Output) -> Comparison:
+    """The view `cells` holds this job's answers. Both jobs are scored on this one's gold."""
+    if other.name == output.name:
+        raise JobError(f"Both jobs write to {output.name}. Give one another `output`, and run it.")
+    pairs = {n: match for n, field in enumerate(gold.fields) if (match := _counterpart(field, output, other))}
+    if not pairs:
+        names = ", ".join(field.name for field in gold.fields)
+        raise JobError(f"--against: {other.name} has none of the scored fields ({names}).")
+    if other.samples != output.samples:
+        raise JobError("--against: the two jobs have different `samples`, so their rows do not pair up.")
+    # Spelled as this job's fields, so that the other's 3 equals a gold "3".
+    spelled = [
+        AnswerField(
+            match.path, gold.fields[n].type, match.question, match.own_name, is_set=gold.fields[n].is_set
+        )
+        for n, match in pairs.items()
+    ]
+    rows = other.copy_answers(db, "other", spelled, loose=gold.options.loose)
+    condition = _pairing(output, other, rows)
+    db.run(
+        f"CREATE TABLE theirs AS SELECT other.* REPLACE (scored.n AS n) FROM scored JOIN other ON {condition}"
+    )
+    selects = [
+        f"SELECT unit, n, field, correct AS ours, ok{m} AND a{m} IS NOT DISTINCT FROM gold AS theirs"
+        f" FROM cells JOIN theirs USING (n) WHERE field = {n}"
+        for m, n in enumerate(pairs)
+    ]
+    db.run(f"CREATE TABLE paired AS {' UNION ALL '.join(selects)}")
+    [(common, scored)] = db.run("SELECT count(DISTINCT n), list(DISTINCT field) FROM paired")
+    if not common:
+        raise JobError(
+            f"--against: {other.name} has none of the rows that have gold. Run both on the same input."
+        )
+    fields = {gold.fields[n].name: _gap(db, f"field = {n}") for n in sorted(scored)}
+    return Comparison(**vars(_gap(db, "true")), rows=common, fields=fields, output=other.name)
+
+
+def _counterpart(field: AnswerField, output: Output, other: Output) -> AnswerField | None:
+    same = [
+        each for each in other.fields if (each.question, each.own_name) == (field.question, field.own_name)
+    ]
+    alike = [each for each in other.fields if {each.own_name, each.question} & {_telling_name(field)}]
+    lone = other.fields if len(output.fields) == 1 else []
+    return next((found[0] for found in (same, alike, lone) if len(found) == 1), None)
+
+
+def _telling_name(field: AnswerField) -> str:
+    return field.question if field.question and field.own_name == "result" else field.own_name
+
+
+def _pairing(output: Output, other: Output, other_rows: int) -> str:
+    if output.key and other.key:
+        return f"scored.key = other.key AND scored.n % {output.samples} = other.n % {output.samples}"
+    is_trial = any(each.metadata.get("limit") is not None for each in (output, other))
+    rows = sum(batch.num_rows for batch in output.source.batches([]))
+    if rows != other_rows and not is_trial:
+        raise JobError(
+            f"--against: {output.name} has {rows:,} rows and {other.name} has {other_rows:,}, so they cannot "
+            "be matched by position. Give both jobs a `key`."
+        )
+    return "scored.n = other.n"
+
+
+def _gap(db: Session, condition: str) -> Gap:
+    [(cells, ours, theirs, only_ours, only_theirs)] = db.run(
+        "SELECT count(*), count_if(ours), count_if(theirs), count_if(ours > theirs), count_if(theirs > ours)"
+        f" FROM paired WHERE {condition}"
+    )
+    tally = db.run(
+        "SELECT gap, size, count(*) FROM (SELECT count_if(theirs) - count_if(ours) AS gap, count(*) AS size"
+        f" FROM paired WHERE {condition} GROUP BY unit) GROUP BY ALL ORDER BY ALL"
+    )
+    rows_by_gap: Counter[int] = Counter()
+    for gap, _, rows in tally:
+        rows_by_gap[gap] += rows
+    mean, low, high = difference(tally)
+    p_value = chance_of_gap(rows_by_gap)
+    better: Literal["this", "other", "unclear"] = "unclear"
+    if p_value < 1 - LEVEL:
+        better = "other" if mean > 0 else "this"
+    return Gap(
+        cells, ours / cells, theirs / cells, mean, (low, high), only_ours, only_theirs, p_value, better
+    )

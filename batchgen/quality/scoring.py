@@ -1,0 +1,235 @@
+"""`batchgen eval`: scores a job's output against gold values."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.io.duck import Session, connect
+from batchgen.job import Job
+from batchgen.quality.comparison import Comparison, compare
+from batchgen.quality.fields import AnswerField
+from batchgen.quality.gold import Gold, GoldOptions, find_gold, load_cells
+from batchgen.quality.intervals import share
+from batchgen.quality.tables import Output
+from batchgen.quality.values import Spelling
+from batchgen.workspace import inspect_workspace
+
+log = logging.getLogger(__name__)
+
+THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
+_CONFUSIONS = 10
+_LISTED_LABELS = 200
+_LONGEST_VALUE = 200
+
+
+@dataclass(frozen=True)
+class Confusion:
+    gold: str | None
+    answer: str | None
+    count: int
+
+
+@dataclass(frozen=True)
+class LabelScore:
+    label: str | None
+    support: int
+    """How often it is the gold."""
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """What is left when the cells below a confidence are set aside."""
+
+    confidence: float
+    kept: float
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Score:
+    cells: int
+    correct: int
+    unanswered: int
+    """Cells of failed and skipped rows. They count as wrong."""
+    accuracy: float
+    interval: tuple[float, float]
+    auroc: float | None
+    """The chance that a right cell has more confidence than a wrong one."""
+    thresholds: list[Threshold]
+
+
+@dataclass(frozen=True)
+class FieldScore(Score):
+    gold_column: str
+    macro_f1: float | None
+    """Only for a field that has labels, or is a set of them."""
+    labels: list[LabelScore]
+    confusions: list[Confusion]
+
+
+@dataclass(frozen=True)
+class Evaluation(Score):
+    """The result of `evaluate`, and the object that `--json` prints. `result["accuracy"]` works too."""
+
+    rows: int
+    scored_rows: int
+    fields: dict[str, FieldScore]
+    notes: list[str]
+    output: str
+    against: Comparison | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.as_dict()[name]
+
+
+def evaluate(job: Job, options: GoldOptions | None = None, *, against: Job | None = None) -> Evaluation:
+    with inspect_workspace(job) as work, connect(work.scratch) as db:
+        output = Output(work)
+        gold = find_gold(output, options or GoldOptions())
+        result = score(db, output, gold)
+        if against is not None:
+            with inspect_workspace(against) as other:
+                is_same_job = other.job.name == job.name and other.job.base == job.base
+                result = replace(
+                    result, against=compare(db, output, gold, Output(other, check_job=not is_same_job))
+                )
+    for note in result.notes:
+        log.warning("%s", note)
+    return result
+
+
+def score(db: Session, output: Output, gold: Gold) -> Evaluation:
+    rows = load_cells(db, output, gold)
+    fields, notes = {}, []
+    for number, (field, column) in enumerate(zip(gold.fields, gold.columns, strict=True)):
+        db.run(f"CREATE OR REPLACE VIEW own AS FROM cells WHERE field = {number}")
+        if not db.run("SELECT 1 FROM own LIMIT 1"):
+            notes.append(f"`{column}` is empty, so `{field.name}` is not scored.")
+            continue
+        labels = _label_scores(db, field) if field.labels else []
+        macro_f1 = sum(label.f1 for label in labels) / len(labels) if labels else None
+        fields[field.name] = FieldScore(
+            **vars(_score(db, "own")),
+            gold_column=column,
+            macro_f1=macro_f1,
+            labels=labels[:_LISTED_LABELS],
+            confusions=_confusions(db),
+        )
+        notes += _doubts(db, field, column, labels, gold)
+    [(scored,)] = db.run("SELECT count(DISTINCT n) FROM cells")
+    overall = vars(_score(db, "cells"))
+    return Evaluation(
+        **overall, rows=rows, scored_rows=scored, fields=fields, notes=notes, output=output.name
+    )
+
+
+def _score(db: Session, cells: str) -> Score:
+    tally = db.run(
+        "SELECT hits, size, count(*) FROM"
+        f" (SELECT count_if(correct) AS hits, count(*) AS size FROM {cells} GROUP BY unit) GROUP BY ALL"
+    )
+    accuracy, low, high = share(tally)
+    [(count, correct, unanswered, rated)] = db.run(
+        f"SELECT count(*), count_if(correct), count_if(NOT answered), count(confidence) FROM {cells}"
+    )
+    auroc, thresholds = (_auroc(db, cells), _thresholds(db, cells, count)) if rated else (None, [])
+    return Score(count, correct, unanswered, accuracy, (low, high), auroc, thresholds)
+
+
+def _thresholds(db: Session, cells: str, count: int) -> list[Threshold]:
+    # Confidence may have been stored in 32 bits, where 0.9 is a little less than 0.9.
+    kept = [f"coalesce(confidence, 0)::FLOAT >= {threshold}::FLOAT" for threshold in THRESHOLDS]
+    [sums] = db.run(
+        f"SELECT {', '.join(f'count_if({k}), count_if({k} AND correct)' for k in kept)} FROM {cells}"
+    )
+    return [
+        Threshold(threshold, left / count, correct / left if left else None)
+        for threshold, left, correct in zip(THRESHOLDS, sums[::2], sums[1::2], strict=True)
+    ]
+
+
+def _auroc(db: Session, cells: str) -> float | None:
+    [(area,)] = db.run(
+        "SELECT sum(hits * (misses_so_far - misses / 2)) / nullif(sum(hits) * sum(misses), 0) FROM ("
+        " SELECT count_if(correct) AS hits, count_if(NOT correct) AS misses,"
+        "  sum(count_if(NOT correct)) OVER (ORDER BY confidence) AS misses_so_far"
+        f" FROM {cells} WHERE confidence NOTNULL GROUP BY confidence)"
+    )
+    return None if area is None else float(area)
+
+
+def _confusions(db: Session) -> list[Confusion]:
+    found = db.run(
+        f"SELECT left(gold, {_LONGEST_VALUE}), left(answer, {_LONGEST_VALUE}), count(*) FROM own"
+        f" WHERE answered AND NOT correct GROUP BY gold, answer ORDER BY 3 DESC, 1, 2 LIMIT {_CONFUSIONS}"
+    )
+    return [Confusion(*row) for row in found]
+
+
+def _label_scores(db: Session, field: AnswerField) -> list[LabelScore]:
+    """For each label that is a gold or an answer, the commonest first."""
+    items = "[{0}]"
+    if field.is_set:
+        items = "CASE WHEN json_valid({0}) THEN json_extract_string({0}, '$[*]') ELSE [] END"
+    wanted, given = items.format("gold"), f"CASE WHEN answered THEN {items.format('answer')} ELSE [] END"
+    found = db.run(
+        f"WITH pairs AS (SELECT {wanted} AS wanted, {given} AS given, correct, count(*) AS times"
+        "  FROM own GROUP BY gold, answer, answered, correct),"
+        " events AS (SELECT unnest(wanted) AS label, times AS support, 0 AS guesses, given, correct"
+        "  FROM pairs UNION ALL SELECT unnest(given), 0, times, [], false FROM pairs)"
+        " SELECT label, sum(support), sum(guesses),"
+        "  coalesce(sum(support) FILTER (correct OR list_contains(given, label)), 0)"
+        " FROM events GROUP BY label ORDER BY 2 DESC, 1"
+    )
+    return [
+        LabelScore(
+            label, support, hits / max(guesses, 1), hits / max(support, 1), 2 * hits / (support + guesses)
+        )
+        for label, support, guesses, hits in found
+    ]
+
+
+def _doubts(
+    db: Session, field: AnswerField, column: str, labels: list[LabelScore], gold: Gold
+) -> Iterator[str]:
+    """Signs that the gold does not mean what it is taken to mean."""
+    spelling = Spelling(field.type.value_type if field.is_set else field.type, loose=gold.options.loose)
+    allowed = {None, *map(spelling.text, field.labels or ())}
+    if strays := [each.label or "" for each in labels if each.support and each.label not in allowed]:
+        loosely = replace(spelling, loose=True)
+        near = any(loosely.text(stray) in map(loosely.text, field.labels or ()) for stray in strays[:20])
+        yield (
+            f"`{column}` has values that `{field.name}` can never take, such as {strays[0][:60]!r}. "
+            + ("Pass --loose to ignore case and spacing." if near else "They count as wrong.")
+        )
+    elif not field.labels and (form := _written_form(field.type)):
+        pattern, advice = form
+        [(odd,)] = db.run("SELECT min(gold) FROM own WHERE NOT regexp_matches(gold, ?)", [pattern])
+        if odd is not None:
+            yield f"`{column}` has values such as {odd[:60]!r}, which count as wrong. Write {advice}."
+    [(nulls, count)] = db.run("SELECT count_if(gold IS NULL), count(*) FROM own")
+    if nulls > count / 2 and all(each.nullable for each in gold.fields):
+        yield (
+            f"`{column}` is NULL in {nulls:,} of {count:,} rows, which is taken to mean that the answer "
+            "should be null. If those rows are just not labelled, pass --skip-null-gold."
+        )
+
+
+def _written_form(type_: pa.DataType) -> tuple[str, str] | None:
+    """What a value looks like once it has been read as the type, and how to write one that can be."""
+    if pa.types.is_time(type_):
+        return r"^\d\d:\d\d:\d\d(\.\d+)?$", "times as HH:MM:SS"
+    if pa.types.is_temporal(type_):
+        return r"^\d{4}-\d\d-\d\d(T[\d:.]+Z)?$", "dates as YYYY-MM-DD"
+    if pa.types.is_integer(type_) or pa.types.is_floating(type_) or pa.types.is_decimal(type_):
+        return r"^-?[\d.]+(e[+-]\d+)?$", "numbers with a decimal point and no separators or units"
+    return (r"^[\[{]", "them as JSON") if pa.types.is_nested(type_) else None
