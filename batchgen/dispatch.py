@@ -6,8 +6,9 @@ from batchgen.summary import Summary
 
 
 def new_run(job: Job, options: Options | None = None, summary: Summary | None = None) -> Run:
-    if job.cluster is not None or job.engine.tensor_parallel > 1:
-        raise job.error(
-            ("cluster",) if job.cluster else ("engine", "tensor_parallel"), "is not supported yet."
-        )
-    return Run(job, options or Options(), summary or Summary())
+    if job.cluster is None:
+        return Run(job, options or Options(), summary or Summary())
+    from batchgen.integrations.cluster.run import ClusterRun, check_cluster
+
+    check_cluster(job)
+    return ClusterRun(job, options or Options(), summary or Summary())

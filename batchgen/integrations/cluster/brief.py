@@ -1,0 +1,103 @@
+"""A job as a worker needs it: plain values, with no schema file, Python type or table left to look up."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchgen.engine.settings import Demand, EngineSettings
+from batchgen.engines import EngineStarter
+from batchgen.errors import JobError
+from batchgen.grammar import AnswerFormat, load_format
+from batchgen.grammar.json_format import JsonFormat
+from batchgen.grammar.text_formats import Choices, LarkText, RegexText
+from batchgen.integrations.cluster.folders import Folder
+from batchgen.job import Job, ModelSpec, QuestionSpec
+from batchgen.language_model import LanguageModel, find_model
+from batchgen.planner import Schedule
+from batchgen.question import Preamble, Question
+from batchgen.version import __version__
+
+_WORDING = {"prompt", "schema_", "choices", "regex", "grammar"}
+
+
+@dataclass(frozen=True)
+class QuestionBrief:
+    form: Mapping[str, Any]
+    options: Mapping[str, Any]
+    preamble: Preamble
+    fingerprint: bytes
+
+    @classmethod
+    def of(cls, question: Question) -> "QuestionBrief":
+        options = {name: getattr(question.spec, name) for name in QuestionSpec.model_fields.keys() - _WORDING}
+        return cls(_plain_form(question.format), options, question.preamble, question.fingerprint)
+
+    def build(self, model: LanguageModel, precision: str) -> Question:
+        answer_format = load_format(**self.form, base=Path())
+        question = Question(model, precision, answer_format, QuestionSpec(**self.options), self.preamble)
+        if question.fingerprint != self.fingerprint:
+            raise JobError(
+                "a worker would ask another question than the driver planned. "
+                "Install the same versions of batchgen and its dependencies on every node."
+            )
+        return question
+
+
+@dataclass(frozen=True)
+class Brief:
+    version: str
+    model: ModelSpec
+    folders: Mapping[str, Folder]  # by the name that the job gives each
+    questions: tuple[QuestionBrief, ...]
+    settings: EngineSettings
+    demand: Demand
+    start_engine: EngineStarter
+    moves_pages: bool
+
+    @classmethod
+    def of(cls, job: Job, schedule: Schedule, start_engine: EngineStarter) -> "Brief":
+        questions = [ask.question for ask in schedule.asks]
+        commit = questions[0].model.checkpoint.commit
+        names = filter(None, (job.model.name, job.model.adapter, job.engine.draft_model))
+        paths = {name: job.base / Path(name).expanduser() for name in names}
+        return cls(
+            __version__,
+            job.model.model_copy(update={"revision": commit}) if commit else job.model,
+            {name: Folder.of(path) for name, path in paths.items() if path.is_dir()},
+            tuple(map(QuestionBrief.of, questions)),
+            job.engine,
+            schedule.demand,
+            start_engine,
+            bool(job.cluster and job.cluster.prefill_workers),
+        )
+
+    def find_model(self) -> LanguageModel:
+        if self.version != __version__:
+            raise JobError(
+                f"the driver has batchgen {self.version} and a worker has {__version__}. "
+                "Install the same version on every node."
+            )
+        spec = self.model
+        places = {"name": self.here(spec.name), "adapter": spec.adapter and self.here(spec.adapter)}
+        return find_model(spec.model_copy(update=places), Path.cwd())
+
+    def here(self, name: str) -> str:
+        """What this machine calls a model of the job's."""
+        return str(self.folders[name].find()) if name in self.folders else name
+
+
+def _plain_form(answer_format: AnswerFormat) -> dict[str, Any]:
+    """The job key that gives this format with no file to read and no module to import."""
+    match answer_format:
+        case JsonFormat():
+            return {"schema": answer_format.json_schema}
+        case Choices():  # a whole number among fractions is written as it was given
+            pairs = answer_format._values.items()
+            return {"choices": [json.loads(str(t)) if isinstance(v, float) else v for t, v in pairs]}
+        case RegexText():
+            return {"regex": answer_format._source}
+        case LarkText():
+            return {"grammar": answer_format.lark}
+    return {}
