@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
-from batchgen.job import Job
+from batchgen.job import Job, QuestionSpec
 
 STATUSES = ("ok", "truncated", "skipped", "error")  # from best to worst
 
@@ -24,20 +25,28 @@ class _Part:
     """One question's columns."""
 
     format: AnswerFormat
-    thinking: bool
+    spec: QuestionSpec
     prefix: str
 
-    @property
+    @cached_property
     def fields(self) -> list[pa.Field]:
         own = [field.with_name(self.prefix + field.name) for field in self.format.fields]
-        return [*own, _STATUS, _ERROR, _FILLED, *([_THINKING] if self.thinking else [])]
+        fields = [*own, _STATUS, _ERROR, _FILLED, *([_THINKING] if self.spec.thinking else [])]
+        if self.spec.confidence:
+            fields.append(pa.field("_confidence", pa.struct([(each.name, pa.float64()) for each in own])))
+        return fields
 
     def arrays(self, answers: pa.RecordBatch) -> list[pa.Array]:
-        status = [answers["status"], answers["error"], _filled(answers["filled"], self.prefix)]
-        thinking = [answers["thinking"]] if self.thinking else []
-        fields = self.fields[len(self.format.fields) :]
-        typed = [array.cast(field.type) for array, field in zip(status + thinking, fields, strict=True)]
-        return [*self.format.to_columns(answers["text"].to_pylist()), *typed]
+        arrays = self.format.to_columns(answers["text"].to_pylist())
+        arrays += [answers["status"].cast(_STATUS.type), answers["error"].cast(_ERROR.type)]
+        arrays.append(_filled(answers["filled"], self.prefix))
+        if self.spec.thinking:
+            arrays.append(answers["thinking"].cast(_THINKING.type))
+        if self.spec.confidence:
+            lists, fields = answers["confidence"], list(self.fields[-1].type)
+            each = [pc.list_element(lists, number).cast(pa.float64()) for number in range(len(fields))]
+            arrays.append(pa.StructArray.from_arrays(each, fields=fields, mask=answers["text"].is_null()))
+        return arrays
 
 
 class AnswerColumns:
@@ -46,8 +55,7 @@ class AnswerColumns:
     def __init__(self, job: Job, formats: Mapping[str | None, AnswerFormat]) -> None:
         self._names = [job.prefix + name for name in job.questions or ()]
         self._parts = [
-            _Part(formats[name], spec.thinking > 0, job.prefix if name is None else "")
-            for name, spec in job.asked.items()
+            _Part(formats[name], spec, job.prefix if name is None else "") for name, spec in job.asked.items()
         ]
         self.slots_per_row = len(self._parts)
         self.fields = self._parts[0].fields

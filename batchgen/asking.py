@@ -127,7 +127,7 @@ def _ask(
     preamble = Preamble(system, examples, job.chat, conversation=messages is not None)
     try:
         with job.blame(*_place(name), "max_tokens" if spec.max_tokens else next(iter(spec.forms), "model")):
-            question = Question(model, job.model.dtype, answer_format, spec, preamble)
+            question = Question(model, job.model.precision, answer_format, spec, preamble)
     except jinja2.TemplateError as error:
         raise job.error(("model",), f"its chat template refuses these messages: {error}") from error
 

@@ -44,7 +44,7 @@ class RequestEngine(Protocol):
 EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], RequestEngine]
 
 # The last model's weights stay loaded, so that a notebook or a SQL session pays for them once.
-_loaded: dict[tuple[str, ...], "BuiltModel"] = {}
+_loaded: dict[tuple[object, ...], "BuiltModel"] = {}
 _loading = threading.Lock()
 
 
@@ -56,7 +56,10 @@ def start_local_engine(
 
     with _loading:
         loader.use_threads(settings)
-        keys = [(each.identity, precision, settings.device, settings.kernels) for each in models]
+        keys = [
+            (each.identity, precision, settings.device, settings.kernels, settings.tensor_parallel)
+            for each in models
+        ]
         for unwanted in _loaded.keys() - keys:
             del _loaded[unwanted]
         for key, each in zip(keys, models, strict=True):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from batchgen.confidence import field_confidences
 from batchgen.engine.request import Completion, Request
 from batchgen.engines import RequestEngine
 from batchgen.grammar import AnswerGuide
@@ -74,11 +75,7 @@ class Generation:
         self._attempts[request] = _Attempt(prompt, guide, number)
 
     def _step(self) -> list[Answered]:
-        usage, before = self._usage, replace(self.engine.totals)
-        completions, after = self.engine.step(), self.engine.totals
-        usage.computed_tokens += after.computed_tokens - before.computed_tokens
-        usage.drafted_tokens += after.drafted_tokens - before.drafted_tokens
-        usage.accepted_tokens += after.accepted_tokens - before.accepted_tokens
+        completions = counted_step(self.engine, self._usage)
         return [answered for completion in completions if (answered := self._finish(completion))]
 
     def _finish(self, completion: Completion) -> Answered | None:
@@ -99,8 +96,24 @@ class Generation:
         usage.shared_tokens += completion.num_shared
         usage.prompt_tokens += len(completion.request.prompt)
         error = f"{answer.error} (after {ATTEMPTS} attempts)" if answer.retryable else answer.error
-        stored = StoredAnswer(prompt.key, answer.status, answer.text, error, answer.filled, answer.thinking)
+        stored = StoredAnswer(
+            *(prompt.key, answer.status, answer.text, error, answer.filled, answer.thinking),
+            confidence=field_confidences(prompt.question, completion, answer)
+            if completion.request.record
+            else None,
+            prompt_tokens=len(completion.request.prompt),
+            output_tokens=len(completion.tokens),
+        )
         return Answered(prompt, stored)
+
+
+def counted_step(engine: RequestEngine, usage: Usage) -> list[Completion]:
+    before = replace(engine.totals)
+    completions, after = engine.step(), engine.totals
+    usage.computed_tokens += after.computed_tokens - before.computed_tokens
+    usage.drafted_tokens += after.drafted_tokens - before.drafted_tokens
+    usage.accepted_tokens += after.accepted_tokens - before.accepted_tokens
+    return completions
 
 
 def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
-from typing import Any
 
 import pyarrow as pa
 
 from batchgen.asking import Ask, Row
+from batchgen.calibration import calibrated
 from batchgen.engine.pages import common_length
 from batchgen.engine.settings import Demand
 from batchgen.fitting import SKIPPED, Fitted, Unfit, fit_row
 from batchgen.generation import Prompt
 from batchgen.io import SLOT_SCHEMA, AnswerStore, Counts, Source, Worksheet
 from batchgen.job import Job
-from batchgen.prompts.cells import read_column
+from batchgen.prompts.cells import rows_of
 
 # Rendered prompts can be far larger than their rows, so they go to the worksheet by size.
 _BUFFER_CHARACTERS = 8 << 20
@@ -64,6 +63,7 @@ def schedule(
     retry_errors: bool = False,
     on_rows: Callable[[int], None] = lambda count: None,
 ) -> Schedule:
+    asks = calibrated(job, asks, store)
     slots = _Slots(job, asks, sheet)
     columns = list(dict.fromkeys(column for ask in asks for column in ask.wording.columns))
     for batch in source.batches(columns):
@@ -73,12 +73,6 @@ def schedule(
     slots.flush()
     counts = sheet.prepare(store, fresh=fresh, retry_errors=retry_errors)
     return Schedule(asks, sheet, counts, slots.too_long, slots.longest)
-
-
-def rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-    names = batch.schema.names
-    cells = zip(*map(read_column, batch.columns), strict=True) if names else repeat((), batch.num_rows)
-    return (dict(zip(names, values, strict=True)) for values in cells)
 
 
 class _Slots:

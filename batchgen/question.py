@@ -1,5 +1,6 @@
 """One kind of request to a model: everything that decides an answer, except the row's own text."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from batchgen.engine.request import Request, Sampling
 from batchgen.grammar import AnswerFormat, AnswerGuide
 from batchgen.job import QuestionSpec
 from batchgen.language_model import LanguageModel
+from batchgen.priors import Corrector, Priors
 from batchgen.prompts.chat import Message
 from batchgen.prompts.encoder import ConversationEncoder, Encoder, TurnEncoder
 from batchgen.prompts.framing import chat_framing, plain_framing
@@ -52,6 +54,7 @@ class Question:
         self.format = answer_format
         self.spec = spec
         self.preamble = preamble
+        self.priors: Priors | None = None
         self.encoder: Encoder = (
             ConversationEncoder(tokenizer, framing.layout, preamble.system, framing.leading)
             if preamble.conversation
@@ -77,9 +80,27 @@ class Question:
             [PROMPT_VERSION, model.identity, precision],
             [preamble.system, preamble.examples, preamble.chat, preamble.conversation],
             [answer_format.fingerprint, self.constraint.max_tokens, spec.thinking],
+            [spec.confidence, spec.calibrate],
             [float(sampling.temperature), float(sampling.top_p), sampling.top_k, sampling.seed],
         ]
         self.fingerprint = hashlib.sha256(json.dumps(decisive).encode()).digest()
+
+    @property
+    def needs_priors(self) -> bool:
+        return self.spec.calibrate and self.priors is None
+
+    @property
+    def corrector(self) -> Corrector:
+        return Corrector(self.format, self.constraint, self.priors or {})
+
+    def with_priors(self, priors: Priors) -> "Question":
+        assert self.priors is None
+        twin = copy.copy(self)
+        twin.priors = priors
+        twin.fingerprint = hashlib.sha256(
+            self.fingerprint + json.dumps(priors, sort_keys=True).encode()
+        ).digest()
+        return twin
 
     def key(self, text: str, sample: int = 0) -> bytes:
         """The answer's name in the store. Greedy samples are all alike, so they share one."""
@@ -102,4 +123,5 @@ class Question:
         if sample and self.sampling.temperature:
             sampling = replace(sampling, sample=sample)
         guide = self.constraint.start(budget)
-        return Request(prompt, guide, budget + self.constraint.thinking_tokens, sampling), guide
+        most, steering = budget + self.constraint.thinking_tokens, self.corrector if self.priors else None
+        return Request(prompt, guide, most, sampling, steering, self.spec.confidence), guide

@@ -1,19 +1,25 @@
 """The way of a row: source -> render -> plan -> tokenize -> engine -> validate -> state -> publish."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import pyarrow as pa
 
+from batchgen.asking import Ask
 from batchgen.assembly import Assembly, Tally
+from batchgen.calibration import calibrated, store_priors
+from batchgen.engine.request import Completion
+from batchgen.engine.settings import Demand
 from batchgen.engines import EngineStarter, RequestEngine, start_local_engine
 from batchgen.errors import BatchgenError, Unfinished
-from batchgen.generation import Answered, Generation
+from batchgen.generation import Answered, Generation, counted_step
 from batchgen.history import History, now
 from batchgen.io import AnswerStore, Sink, Source
 from batchgen.job import Job
+from batchgen.language_model import LanguageModel
 from batchgen.pinning import pin
 from batchgen.planner import Schedule
 from batchgen.saving import Saver
@@ -74,6 +80,9 @@ class Run:
         work.store.verify()
         pin(self.job, work.store, work.model)
         work.pin_field_orders()
+        if any(ask.question.needs_priors for ask in work.asks):
+            whole = work if work.limit is None else Workspace(self.job, None, False, work.store, work.scratch)
+            self.calibrate(work.asks, lambda: whole.source, work.store)
         self._enter("planning")
         with work.schedule(retry_errors=self.options.retry_errors, on_rows=self._count_rows) as schedule:
             self.generate(schedule, work.store)
@@ -81,6 +90,20 @@ class Run:
             batches = self.assemble(schedule, work.store, work.assembly, work.source)
             sink.publish(work.assembly.schema, batches, self._metadata(work))
         work.store.compact()
+
+    def calibrate(self, asks: Sequence[Ask], table: Callable[[], Source], store: AnswerStore) -> None:
+        """Stores the priors that the state lacks. Scheduling then picks them up."""
+
+        def step(engine: RequestEngine) -> list[Completion]:
+            self._report()
+            return counted_step(engine, self.summary)
+
+        for ask in asks if self.options.fresh else calibrated(self.job, asks, store):
+            if ask.question.needs_priors:
+                model = ask.question.model  # each round returns to the same prompts, so the cache must last
+                demand = Demand.unplanned(model.config.context_length)
+                start = partial(self._load_engine, model, demand, "calibrating")
+                store_priors(self.job, ask, table(), store, start, step)
 
     def generate(self, schedule: Schedule, store: AnswerStore) -> None:
         """Answers the pending prompts into the store."""
@@ -91,6 +114,8 @@ class Run:
         summary.rows_done = slots_done // questions
         if not counts.pending:
             return
+        if any(ask.question.needs_priors for ask in schedule.asks):
+            log.warning("These answers are not calibrated yet. `batchgen run` estimates the priors.")
         with Saver(store) as saver, closing(self._steps(schedule)) as steps:
             for finished in steps:
                 saver.add(each.answer for each in finished)
@@ -127,13 +152,16 @@ class Run:
         yield from Generation(lambda: self._start_engine(schedule), self.summary).steps(schedule.pending())
 
     def _start_engine(self, schedule: Schedule) -> RequestEngine:
+        return self._load_engine(schedule.asks[0].question.model, schedule.demand, "generating")
+
+    def _load_engine(self, model: LanguageModel, demand: Demand, then: Phase) -> RequestEngine:
         self._enter("loading")
-        job, summary, model = self.job, self.summary, schedule.asks[0].question.model
+        job, summary = self.job, self.summary
         with summary.loading():
-            engine = self.options.start_engine(model, job.model.precision, job.engine, schedule.demand)
+            engine = self.options.start_engine(model, job.model.precision, job.engine, demand)
         summary.kernels, summary.precision = engine.kernels, engine.precision
         summary.mark_time()
-        self._enter("generating")
+        self._enter(then)
         return engine
 
     def _destination(self, work: Workspace) -> Sink:
@@ -184,8 +212,6 @@ class Run:
         self.options.watch(summary)
         if max_time is not None and summary.elapsed > max_time:
             left = (
-                "while planning"
-                if summary.phase == "planning"
-                else f"with {summary.remaining:,} prompts left"
+                f"with {summary.remaining:,} prompts left" if summary.remaining else f"while {summary.phase}"
             )
             raise Unfinished(f"The time limit passed {left}. Finished answers are saved: run again to go on.")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-Phase = Literal["starting", "planning", "loading", "generating", "publishing", "done"]
+Phase = Literal["starting", "calibrating", "planning", "loading", "generating", "publishing", "done"]
 
 _TIMELINE_POINTS = 100
 

@@ -15,7 +15,12 @@ log = logging.getLogger(__name__)
 FIRST_LINE_SECONDS, LINE_SECONDS = 5.0, 30.0
 _BAR_SECONDS = 0.2
 _RATE_SECONDS = 120.0
-_DOING = {"planning": "Planning", "loading": "Loading the model", "publishing": "Writing the output"}
+_DOING = {
+    "calibrating": "Calibrating",
+    "planning": "Planning",
+    "loading": "Loading the model",
+    "publishing": "Writing the output",
+}
 
 
 class Pace:

@@ -6,14 +6,15 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import wraps
 from typing import Any
 
 import click
 
+from batchgen.cli.logs import logging_to_stderr
+from batchgen.cli.logs import printable as printable
 from batchgen.errors import BatchgenError
 
 log = logging.getLogger("batchgen")
@@ -51,10 +52,6 @@ class Terminal:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        handler = _Stderr()
-        handler.setFormatter(_JsonFormatter() if self.json_logs else _TextFormatter())
-        log.handlers, log.propagate = [handler], False
-        log.setLevel(logging.WARNING if self.quiet else logging.INFO)
         handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
         try:
             for number, previous in handlers.items():
@@ -110,36 +107,7 @@ def in_terminal(command: Command) -> Command:
     @wraps(command)
     def wrapper(as_json: bool, quiet: bool, log_format: str, **rest: Any) -> None:
         terminal = Terminal(as_json, quiet, log_format == "json")
-        with terminal.session():
+        with logging_to_stderr(as_json=terminal.json_logs, quiet=quiet), terminal.session():
             command(terminal=terminal, **rest)
 
     return wrapper
-
-
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
-
-
-def printable(text: str) -> str:
-    """Row text must not reach a terminal as escape sequences."""
-    return text.translate(_CONTROLS)
-
-
-class _Stderr(logging.Handler):
-    """Looks the stream up each time, since a live progress bar puts its own in place."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # the reader has gone, which is no reason to stop a run
-            print(self.format(record), file=sys.stderr, flush=True)
-
-
-class _TextFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        return printable(label + super().format(record))
-
-
-class _JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname.lower(), "message": super().format(record)}
-        return json.dumps(line | getattr(record, "figures", {}), default=str)

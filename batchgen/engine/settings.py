@@ -40,7 +40,7 @@ class EngineSettings(BaseModel):
     max_sequences: PositiveInt = 192
     share_prefixes: bool = True
     tensor_parallel: PositiveInt = 1
-    speculate: str = Field(default="off", min_length=1)  # one of SPECULATION_MODES, or a draft model
+    speculate: str = Field(default="auto", min_length=1)  # one of SPECULATION_MODES, or a draft model
 
     @field_validator("speculate", mode="before")
     @classmethod

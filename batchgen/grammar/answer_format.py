@@ -10,6 +10,7 @@ from batchgen.errors import JobError
 from batchgen.grammar.answer import MAX_VERBATIM, Closed, Summary, Veto
 from batchgen.grammar.constraint import Constraint
 from batchgen.grammar.matchers import byte_matcher, failure
+from batchgen.grammar.open_labels import OpenLabels
 from batchgen.grammar.thinking import Thinking
 from batchgen.grammar.vocabulary import Vocabulary
 
@@ -21,6 +22,7 @@ class AnswerFormat(ABC):
     """The valid answers, how to tell a model about them, and the columns that they become."""
 
     fields: tuple[pa.Field, ...]
+    is_record = False  # whether the fields are the members of an object
     json_schema: object | None = None
     labels: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about keywords that have no effect
@@ -59,6 +61,10 @@ class AnswerFormat(ABC):
 
     def tidy(self, text: str) -> str:
         return text
+
+    def open_labels(self, prefix: bytes) -> OpenLabels | None:
+        """The listed values that an answer with this start is now choosing among, if it is."""
+        return None
 
     def veto(self, prefix: bytes) -> Veto | None:
         return None

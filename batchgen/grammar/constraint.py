@@ -1,7 +1,9 @@
 """A language compiled for one vocabulary, and each answer's way through it."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -52,6 +54,16 @@ class Constraint:
         if budget < self.min_tokens:
             raise ValueError(f"a budget of {budget} is below the {self.min_tokens} tokens that are needed")
         return AnswerGuide(self, budget)
+
+    def answer_offset(self, output: bytes) -> int | None:
+        """Where the answer starts in all that was written for a row, or None while the thinking lasts."""
+        offset = 0
+        for tokens in (self.thinking.end, self.thinking.after) if self.thinking else ():
+            marker = self.vocabulary.decode(tokens)
+            if (found := output.find(marker, offset)) < 0:
+                return None
+            offset = found + len(marker)
+        return offset
 
     def close(self, tokens: Sequence[int], budget: int) -> Answer:
         """Finish an answer without the model, giving up its last tokens until the whole fits `budget`."""
@@ -130,6 +142,12 @@ class AnswerGuide:
             self._tokens.append(token)
             self._tokens += forced
             self._announce(forced)
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin._tokens, twin._pending = list(self._tokens), list(self._pending)
+        twin._thought = copy.copy(self._thought)
+        return twin
 
     def answer(self) -> Answer:
         answer = self._answer()

@@ -22,6 +22,7 @@ from batchgen.grammar.filler import settle
 from batchgen.grammar.lark import write_lark
 from batchgen.grammar.limits import MAX_ANSWER_DEPTH
 from batchgen.grammar.numbers import Numbers
+from batchgen.grammar.open_labels import OpenLabels, open_json_labels
 from batchgen.grammar.partial import Partial, is_too_deep, read_partial
 from batchgen.grammar.reader import read_schema
 from batchgen.grammar.shapes import Array, Constants, Node, Object, reachable, shape_admits, to_json
@@ -40,7 +41,7 @@ class JsonFormat(AnswerFormat):
         self._set_grammar("schema", write_lark(root), to_json(document.source))
         self.json_schema = document.source
         self.warnings = document.warnings()
-        self.fields = self._columns.fields
+        self.fields, self.is_record = self._columns.fields, self._columns.is_record
         self.labels = _labels(root)
         self._unique = unique_arrays(root)
         self.has_vetoes = any(shape.unique_labels for shape in self._unique)
@@ -64,6 +65,9 @@ class JsonFormat(AnswerFormat):
 
     def summarise(self, prefix: bytes) -> Summary | None:
         return summarise_json(self._root, prefix)
+
+    def open_labels(self, prefix: bytes) -> OpenLabels | None:
+        return open_json_labels(self._root, prefix)
 
     def veto(self, prefix: bytes) -> Veto | None:
         return repeat_veto(self._root, prefix)

@@ -15,6 +15,7 @@ from batchgen.grammar.lark import literal
 from batchgen.grammar.limits import MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
 from batchgen.grammar.matchers import byte_matcher, check_size
 from batchgen.grammar.numbers import INT64
+from batchgen.grammar.open_labels import OpenLabels, among
 from batchgen.grammar.patterns import parse_pattern
 from batchgen.grammar.strings import Strings, TooIntricate
 
@@ -91,6 +92,9 @@ class Choices(_TextFormat):
 
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return [pa.array([self._values.get(text) for text in texts], self.fields[0].type)]
+
+    def open_labels(self, prefix: bytes) -> OpenLabels | None:
+        return among(self._texts, prefix)
 
     def close(self, prefix: str) -> Closed | None:
         text = min((text for text in self._texts if text.startswith(prefix)), key=len, default=None)

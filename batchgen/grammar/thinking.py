@@ -27,7 +27,7 @@ class Thought:
         self._thinking = thinking
         self._vocabulary = vocabulary
         self._end = vocabulary.decode(thinking.end)
-        self._text = bytearray()
+        self._text = b""
         self._left = thinking.budget
 
     @property
@@ -46,8 +46,8 @@ class Thought:
         position = self._text.find(self._end, searched)
         if position < 0:
             return self._end_if_spent()
-        overshoot = bytes(self._text[position + len(self._end) :])
-        del self._text[position:]
+        overshoot = self._text[position + len(self._end) :]
+        self._text = self._text[:position]
         self.finished = True
         after = self._vocabulary.decode(self._thinking.after)
         if overshoot and after.startswith(overshoot):

@@ -28,6 +28,9 @@ SCHEMA = pa.schema(
         ("filled", pa.list_(pa.string())),
         ("thinking", pa.large_string()),
         ("passing", pa.bool_()),
+        ("confidence", pa.list_(pa.float32())),
+        ("prompt_tokens", pa.int32()),
+        ("output_tokens", pa.int32()),
     ]
 )
 

@@ -55,6 +55,10 @@ class StoredAnswer:
     thinking: str | None
     passing: bool = False
     """A failure that may not repeat: this run publishes it, and the next one tries again."""
+    confidence: Sequence[float | None] | None = None
+    """With `confidence: true`, one probability for each field."""
+    prompt_tokens: int = 0
+    output_tokens: int = 0
 
 
 @dataclass(frozen=True)

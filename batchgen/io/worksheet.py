@@ -36,7 +36,7 @@ SLOT_SCHEMA = pa.schema(
     ]
 )
 _PROMPT = pa.schema([*map(SLOT_SCHEMA.field, ("key", "question", "sample", "text")), ("slots", pa.int64())])
-_STORED = pa.schema(map(SCHEMA.field, ("status", "text", "error", "filled", "thinking")))
+_STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", "passing"))
 _PLACED = _STORED.append(pa.field("slot", pa.int64()))
 _ANSWER = _STORED.append(pa.field("new", pa.bool_()))
 
@@ -201,7 +201,5 @@ def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.Re
     was_cut = pc.and_(pc.equal(own["status"], "truncated"), pc.equal(stored["status"], "ok"))
     use_own = pc.or_(stored["status"].is_null(), was_cut.fill_null(False))
     status, error = (pc.if_else(use_own, own[name], stored[name]) for name in ("status", "error"))
-    filled = stored["filled"].fill_null([])
-    return pa.record_batch(
-        [status, stored["text"], error, filled, stored["thinking"], is_new], schema=_ANSWER
-    )
+    changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
+    return pa.record_batch([changed[n] if n in changed else stored[n] for n in _ANSWER.names], schema=_ANSWER)

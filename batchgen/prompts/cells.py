@@ -1,7 +1,8 @@
 """How a table's values look inside a template."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -32,6 +33,12 @@ class _Struct(dict[Any, Any]):
 
 
 NULL = _Null()
+
+
+def rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    cells = zip(*map(read_column, batch.columns), strict=True) if names else repeat((), batch.num_rows)
+    return (dict(zip(names, values, strict=True)) for values in cells)
 
 
 def read_column(array: pa.Array) -> list[Any]:

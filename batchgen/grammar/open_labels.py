@@ -1,0 +1,45 @@
+"""Tells when the start of an answer stands at a choice among listed values."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchgen.grammar.partial import read_partial
+from batchgen.grammar.shapes import Array, Node, Object, constants
+
+
+@dataclass(frozen=True)
+class OpenLabels:
+    place: str  # the same for every answer at this point of this field
+    endings: tuple[bytes, ...]  # what each value that is still possible has yet to write
+
+
+def among(texts: Iterable[str], written: bytes, field: str = "") -> OpenLabels | None:
+    spelled = (text.encode() for text in texts)
+    endings = tuple(text[len(written) :] for text in spelled if text.startswith(written))
+    return OpenLabels(f"{field} {written.decode('latin-1')}", endings) if len(endings) > 1 else None
+
+
+def open_json_labels(root: Node, prefix: bytes) -> OpenLabels | None:
+    partial = read_partial(prefix.decode(errors="surrogateescape"))
+    nodes, path = [root], ""
+    for frame in partial.frames:
+        shapes = [shape for node in nodes for shape in node.shapes]
+        if frame.awaits_key:
+            return None
+        if frame.is_object:
+            found = [
+                shape.member(json.loads(frame.keys[-1])) for shape in shapes if isinstance(shape, Object)
+            ]
+        else:
+            found = [shape.item(len(frame.items)) for shape in shapes if isinstance(shape, Array)]
+        nodes, path = [node for node in found if node], f"{path}/{frame.keys[-1] if frame.is_object else '*'}"
+
+    listed = [constants(node) for node in nodes]
+    if None in listed or not (
+        partial.tail or partial.text.endswith((":", ",", " ", "[")) or not partial.text
+    ):
+        return None
+    space = " " if not partial.tail and partial.text.endswith((":", ",")) else ""  # the next token has it
+    texts = dict.fromkeys(space + text for texts in listed for text in texts or ())
+    return among(texts, partial.tail.encode(errors="surrogateescape"), path + space)
