@@ -107,7 +107,7 @@ class Engine:
         choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
         try:
             with torch.inference_mode():
-                chosen = iter(self._compute(Batch.of(step), choices))
+                chosen = self._compute(Batch.of(step), choices)
         except BaseException as error:
             self.scheduler.abandon(step)
             if not _out_of_memory(error):
@@ -115,12 +115,15 @@ class Engine:
             self._shrink(step)
             return
         self.scheduler.complete(step)
+        self._settle(step, chosen)
+
+    def _settle(self, step: Step, chosen: list[Chosen]) -> None:
         self.totals.steps += 1
         self.totals.computed_tokens += step.num_tokens
 
-        errors = {}
-        for chunk in chunks:
-            self._advance(chunk, list(islice(chosen, 1 + len(chunk.draft.choices))))
+        errors, remaining = {}, iter(chosen)
+        for chunk in (chunk for chunk in step.chunks if chunk.chooses):
+            self._advance(chunk, list(islice(remaining, 1 + len(chunk.draft.choices))))
             if not chunk.sequence.finished and (problem := self._too_long(chunk.sequence)):
                 chunk.sequence.finished, errors[chunk.sequence] = True, problem
         self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]

@@ -65,7 +65,10 @@ class Decoder:
         return kernels.add_rms_norm(x, residual, self._final_norm, epsilon)  # [N, H]
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        return self.logits(hidden, tokens).cpu()
+
+    def logits(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         logits = self._head(hidden, None if tokens is None else tokens.to(hidden.device))
         if cap := self.config.logit_softcap:
             logits = torch.tanh(logits / cap) * cap
-        return logits.cpu()
+        return logits
