@@ -12,6 +12,7 @@ from batchgen.version import __version__
 if TYPE_CHECKING:
     from batchgen.api import generate, plan, run
     from batchgen.forecast import Plan
+    from batchgen.integrations.sql import register, register_llm
     from batchgen.job import Job
     from batchgen.summary import Summary
 
@@ -25,6 +26,8 @@ __all__ = [
     "__version__",
     "generate",
     "plan",
+    "register",
+    "register_llm",
     "run",
 ]
 

@@ -99,7 +99,9 @@ def generate(data: object, /, **keys: Any) -> pa.Table:
             store.verify()
             pin(job, store, model)
             orders.pin()
-            work, scheduled = new_run(job, Options()), schedule(job, asks, source, sheet, store)
+            work = new_run(job, Options())
+            work.calibrate(asks, lambda: source, store)
+            scheduled = schedule(job, asks, source, sheet, store)
             work.generate(scheduled, store)
             table = pa.Table.from_batches(
                 list(work.assemble(scheduled, store, assembly, source)), assembly.schema

@@ -2,6 +2,7 @@
 
 import click
 
+from batchgen.cli import eval, init, openai_batch, preview, report, sql
 from batchgen.cli.plan import plan
 from batchgen.cli.run import run
 from batchgen.cli.upkeep import gc, status
@@ -15,18 +16,14 @@ def main() -> None:
 
     \b
     Examples:
-      batchgen plan job.yaml             check the job and count its work
-      batchgen run job.yaml --limit 20   try it on a few rows
-      batchgen run job.yaml              run it, or resume it
+      batchgen init table.csv     write a starter job
+      batchgen preview job.yaml   try it on a few rows
+      batchgen plan job.yaml      check it and count its work
+      batchgen run job.yaml       run it, or resume it
     """
 
 
 for command in (run, plan, status, gc):
     main.add_command(command)
-
-for name in ("init", "preview", "eval", "report", "sql", "openai_batch", "doctor"):  # TEMPORARY
-    if __import__("importlib.util").util.find_spec(f"batchgen.cli.{name}"):
-        try:
-            main.add_command(getattr(__import__("importlib").import_module(f"batchgen.cli.{name}"), "command"))
-        except Exception as error:
-            print("cannot load", name, error, file=__import__("sys").stderr)
+for module in (init, preview, eval, report, sql, openai_batch):
+    main.add_command(module.command)
