@@ -114,8 +114,6 @@ class Run:
         summary.rows_done = slots_done // questions
         if not counts.pending:
             return
-        if any(ask.question.needs_priors for ask in schedule.asks):
-            log.warning("These answers are not calibrated yet. `batchgen run` estimates the priors.")
         with Saver(store) as saver, closing(self._steps(schedule)) as steps:
             for finished in steps:
                 saver.add(each.answer for each in finished)

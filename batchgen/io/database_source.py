@@ -30,10 +30,10 @@ def snapshot(
     try:
         with connect(scratch, database, read_only=True) as db:
             if spec.table is not None:
-                return _copy(db, _table(db, spec.table, database), scratch, limit)
+                return copy_rows(db, _table(db, spec.table, database), scratch, limit)
             # DuckDB's file_search_path would prefer a file of the same name in the working folder.
             with chdir(base):
-                return _copy(db, _query(db, spec.query or "", params), scratch, limit)
+                return copy_rows(db, _query(db, spec.query or "", params), scratch, limit)
     except duckdb.Error as error:
         if any(fault in str(error) for fault in _MACHINE_FAULTS):
             raise BatchgenError(
@@ -94,7 +94,7 @@ def _query(db: Session, query: str, params: Mapping[str, Any]) -> duckdb.DuckDBP
     return relation
 
 
-def _copy(db: Session, relation: duckdb.DuckDBPyRelation, scratch: Path, limit: int | None) -> Spool:
+def copy_rows(db: Session, relation: duckdb.DuckDBPyRelation, scratch: Path, limit: int | None) -> Spool:
     names, types = distinct_names(relation.columns), relation.types
     projection = ", ".join(f"{exported(f'#{n}', type_)} AS c{n}" for n, type_ in enumerate(types, 1))
     reader = db.call(lambda: relation.project(projection).to_arrow_reader(2048))

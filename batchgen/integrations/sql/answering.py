@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from batchgen.asking import Ask, Row
+from batchgen.calibration import calibrated
 from batchgen.fitting import SKIPPED, Unfit, fit_row
 from batchgen.generation import Prompt
 from batchgen.integrations.sql.activity import Activity
@@ -49,6 +50,17 @@ class Answerer:
         self._memory = Memory()
         self._lock = threading.Lock()
         self._store_checked = False
+
+    def calibrated(self, asks: Sequence[Ask]) -> list[Ask]:
+        """A function never sees the whole table, so its priors must come from a run of the job."""
+        found = calibrated(self._job, asks, self._store) if self._store else list(asks)
+        if any(ask.question.needs_priors for ask in found):
+            raise self._job.error(
+                ("calibrate",),
+                "a SQL function takes its priors from the job's state, which has none yet. "
+                "Run the job once with `batchgen run`, or remove `calibrate`.",
+            )
+        return found
 
     def answer(self, slots: Iterable[tuple[Ask, Row] | StoredAnswer]) -> list[StoredAnswer]:
         """One answer for each slot. A slot that is an answer already is passed through."""

@@ -35,7 +35,7 @@ class JobFunction:
         self.answerer = Answerer(job)
         # An argument's type is known only when a query runs, and the templates take any.
         table = pa.schema([(argument, pa.string()) for argument in self.arguments])
-        self._asks = bind(job, self.answerer.model, formats, table)
+        self._asks = self.answerer.calibrated(bind(job, self.answerer.model, formats, table))
         used = {column for ask in self._asks for column in ask.wording.columns}
         if unused := [argument for argument in self.arguments if argument not in used]:
             raise JobError(

@@ -17,7 +17,7 @@ from batchgen.integrations.sql.activity import Activity
 from batchgen.integrations.sql.registration import register, register_llm
 from batchgen.io import OutputSpec, Sink, open_sink
 from batchgen.io.batches import Spool
-from batchgen.io.database_source import _copy
+from batchgen.io.database_source import copy_rows
 from batchgen.io.duck import Session, connect, local_database
 from batchgen.io.listing import missing_file
 from batchgen.jobfile import load_job
@@ -132,7 +132,7 @@ class ScriptRun:
             statement.type not in _QUERIES and relation.columns in (["Count"], ["Success"])
         ):
             return None
-        return _copy(db, relation, scratch, None)
+        return copy_rows(db, relation, scratch, None)
 
     def _hint(self, message: str) -> str:
         if not self.script.model and re.search(r"name llm_(choice|bool|json) does not exist", message):
