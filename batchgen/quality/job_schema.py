@@ -112,6 +112,7 @@ _DESCRIPTIONS = {
     },
 }
 
+_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _TEXT = {"type": "string", "minLength": 1}
 # What the validators accept before they give a value its declared type.
 _SHORT_FORMS: dict[tuple[str, str], list[Schema]] = {
@@ -136,6 +137,13 @@ _SHORT_FORMS: dict[tuple[str, str], list[Schema]] = {
 class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def generate_inner(self, schema: Any) -> Schema:
+        """Behind a validator, pydantic gives a bound under its own name and not JSON Schema's."""
+        generated = super().generate_inner(schema)
+        for own in generated.keys() & _BOUNDS:
+            generated[_BOUNDS[own]] = generated.pop(own)
+        return generated
 
 
 def job_schema() -> Schema:

@@ -12,7 +12,7 @@ from batchgen.engines import EngineStarter, start_local_engine
 from batchgen.fitting import SKIPPED, Unfit, fit_row
 from batchgen.io import AnswerStore
 from batchgen.job import Job
-from batchgen.planner import rows_of
+from batchgen.prompts.cells import rows_of
 from batchgen.runner import Options, Run
 from batchgen.workspace import Workspace, inspect_workspace
 

@@ -54,9 +54,7 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
     targets = [Target(n, found[1], _schema(filled[n])) for n in usable if (found := _GOLD.fullmatch(n))]
     if not targets:
         labelled = [Target(name, name, _schema(filled[name])) for name in usable if _LABEL.fullmatch(name)]
-        targets = [target for target in labelled if target.schema.keys() & {"enum"} or _is_boolean(target)][
-            :1
-        ]
+        targets = [target for target in labelled if _holds_labels(target, filled[target.column])][:1]
     rest = [name for name in usable if name not in {target.column for target in targets}] or usable
     keys = (name for name in rest if _KEY.search(name) and 0 < len(filled[name]) == len(cells[name]))
     key = next(
@@ -71,8 +69,10 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
     return Profile(names, chosen, longest, key, targets)
 
 
-def _is_boolean(target: Target) -> bool:
-    return target.schema.get("type") == "boolean"
+def _holds_labels(target: Target, values: Sequence[Any]) -> bool:
+    """A column named `topic` may as well be the text to read, in which case no value repeats."""
+    is_choice = "enum" in target.schema or target.schema.get("type") == "boolean"
+    return is_choice and len(set(map(to_text, values))) < len(values)
 
 
 def _prose(texts: dict[str, list[str]]) -> list[str]:
