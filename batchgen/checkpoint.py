@@ -4,9 +4,10 @@ import hashlib
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,21 @@ from batchgen.locations import user_cache
 
 log = logging.getLogger(__name__)
 
-NEEDED_FILES = ("config.json", "tokenizer.json")
-SMALL_FILES = (
-    *NEEDED_FILES,
-    "generation_config.json",
+TOKENIZER_FILES = (
+    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "model.safetensors.index.json",
+    "chat_template.json",
 )
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tekken.json")
+CODE_FILES = ("*.py",)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
 HUB_CHECK_SECONDS = 1.5
+
+_FORMAT_ADVICE = "Name a model in the transformers format, with safetensors weights; GGUF is not read."
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Checkpoint:
     name: str
     folder: Path
     commit: str | None  # None for a folder of the user's
+    is_adapter: bool = False
 
     def text(self, file: str) -> str | None:
         try:
@@ -48,60 +55,105 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise JobError(f"{self.folder / file} is not a valid JSON object: {error}") from error
 
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
+
     def identity(self) -> str:
-        """Changes whenever the weights, tokenizer or chat template do, and not when a folder moves."""
+        """Changes whenever the weights, tokenizer, chat template or code do, and not when a folder moves."""
         if self.commit:
             return f"{self.name}@{self.commit}"
         small = [self.text(file) for file in SMALL_FILES]
-        weights = [_cached_digest(file) for file in self.weight_files()]
-        return hashlib.sha256(json.dumps([small, weights]).encode()).hexdigest()
+        others = [
+            file for name in (*OLDER_TOKENIZER_FILES, *CODE_FILES) for file in sorted(self.folder.glob(name))
+        ]
+        digests = [_cached_digest(file) for file in (*self.weight_files(), *others)]
+        return hashlib.sha256(json.dumps([small, digests]).encode()).hexdigest()
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Make sure that the folder has whichever of the model's files match."""
+        if self.commit:
+            _small_files(self.name, self.commit, patterns)
 
     def weight_files(self) -> list[Path]:
-        shards = self.json("model.safetensors.index.json").get("weight_map", {}).values()
-        names = sorted(set(shards)) or ["model.safetensors"]
-        files = [self.folder / name for name in names]
-        if self.commit and not all(file.exists() for file in files):
+        shards = self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
+        names = [ADAPTER_WEIGHTS] if self.is_adapter else sorted(set(shards)) or ["model.safetensors"]
+        if self.commit and not all(map(self.has, names)):
             log.info("Downloading the weights of %s.", self.name)
-            _snapshot(self.name, self.commit, names)
-        if missing := [file.name for file in files if not file.exists()]:
-            raise JobError(f"{self.name} has no {missing[0]}. Only safetensors weights can be loaded.")
-        return files
+            _snapshot(
+                self.name, self.commit, names, progress=sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+            )
+        if missing := [name for name in names if not self.has(name)]:
+            advice = "Copy all of its files." if shards else "Only safetensors weights can be loaded."
+            raise JobError(f"{self.name} has no {missing[0]}. {advice}")
+        return [self.folder / name for name in names]
 
 
 def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> Checkpoint:
     """`pinned` is the commit of the job's first run, used when the job names no revision."""
-    folder = base / Path(spec.name).expanduser()
-    if folder.is_dir():
-        checkpoint = Checkpoint(spec.name, folder, None)
-    elif spec.name.startswith((".", "/", "~")) or spec.name.count("/") > 1:
-        raise JobError(f"there is no model folder {folder}.")
-    else:
-        folder = _snapshot(spec.name, spec.revision or pinned, SMALL_FILES)
-        checkpoint = Checkpoint(spec.name, folder, folder.name)
-        if pinned and not spec.revision:
-            _mention_newer_revision(spec.name, pinned)
-    for needed in NEEDED_FILES:
-        if not (folder / needed).exists():
-            raise JobError(f"{spec.name} has no {needed}. Name a model in the transformers format.")
+    checkpoint = _find(spec.name, spec.revision or pinned, base)
+    if checkpoint.commit and pinned and not spec.revision:
+        _mention_newer_revision(spec.name, pinned)
+    if checkpoint.has("config.json"):
+        return checkpoint
+    if checkpoint.has(ADAPTER_CONFIG):
+        trained_on = checkpoint.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "ITS_BASE_MODEL"
+        raise JobError(
+            f"{spec.name} is an adapter. Write `model: {{name: {trained_on}, adapter: {spec.name}}}`."
+        )
+    raise JobError(f"{spec.name} has no config.json. {_FORMAT_ADVICE}")
+
+
+def find_adapter(name: str, base: Path) -> Checkpoint:
+    """`name` is a folder, or a name on the Hub with an optional `@revision`."""
+    name, _, revision = (name, "", "") if (base / Path(name).expanduser()).is_dir() else name.partition("@")
+    checkpoint = replace(_find(name, revision or None, base), is_adapter=True)
+    if not checkpoint.has(ADAPTER_CONFIG):
+        raise JobError(f"the adapter {name} has no {ADAPTER_CONFIG}. Name a LoRA adapter as PEFT saves it.")
     return checkpoint
 
 
-def _snapshot(name: str, revision: str | None, files: Sequence[str]) -> Path:
+def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
+    folder = base / Path(name).expanduser()
+    if folder.is_dir():
+        return Checkpoint(name, folder, None)
+    if folder.is_file():
+        raise JobError(f"{folder} is a file, and a model is a folder. {_FORMAT_ADVICE}")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise JobError(f"there is no model folder {folder}.")
+    folder = _small_files(name, revision, SMALL_FILES)
+    return Checkpoint(name, folder, folder.name)
+
+
+def _small_files(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """A commit never changes, so once its files are here the network has nothing to add.
+
+    The Hub's cache cannot tell an absent file from one that was never fetched, so a note lists them.
+    """
+    from huggingface_hub import constants
+
+    def note(commit: str | None) -> Path:
+        fetch = json.dumps([constants.HF_HUB_CACHE, name, commit, patterns])
+        return user_cache() / "fetched" / hashlib.sha256(fetch.encode()).hexdigest()
+
+    with suppress(OSError, ValueError):
+        known, *files = json.loads(note(revision).read_text())
+        if files and all(Path(known, file).exists() for file in files):
+            return Path(known)
+    folder = _snapshot(name, revision, patterns, progress=False)
+    with suppress(OSError):
+        files = [file.name for pattern in patterns for file in folder.glob(pattern)]
+        note(folder.name).parent.mkdir(parents=True, exist_ok=True)
+        note(folder.name).write_text(json.dumps([str(folder), *files]))
+    return folder
+
+
+def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
     try:
-        # A commit never changes, so once its files are here the network has nothing to add.
-        if files is SMALL_FILES and revision and _fetched_note(name, revision).exists():
-            found = [hub.try_to_load_from_cache(name, file, revision=revision) for file in NEEDED_FILES]
-            if all(isinstance(path, str) for path in found):
-                return Path(str(found[0])).parent
-        with _progress_bars(shown=files is not SMALL_FILES and os.isatty(2)):
-            folder = Path(str(hub.snapshot_download(name, revision=revision, allow_patterns=list(files))))
-        with suppress(OSError):
-            _fetched_note(name, folder.name).parent.mkdir(parents=True, exist_ok=True)
-            _fetched_note(name, folder.name).touch()
-        return folder
+        with _progress_bars(shown=progress):
+            return Path(str(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))))
     except errors.GatedRepoError as error:
         raise JobError(f"{name} is gated. Accept its terms on the Hub and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:
@@ -113,13 +165,11 @@ def _snapshot(name: str, revision: str | None, files: Sequence[str]) -> Path:
                 "on the Hugging Face Hub. Check the spelling, and set HF_TOKEN if it is private."
             ) from error
         if hub.constants.HF_HUB_OFFLINE:
-            raise JobError(f"`{name}` is not a folder or in the cache, and HF_HUB_OFFLINE is set.") from error
+            raise JobError(
+                f"`{name}` is not a folder or wholly in the cache, and HF_HUB_OFFLINE is set. "
+                "Run once without it, to download the model."
+            ) from error
         raise BatchgenError(f"cannot download {name}: {str(error).partition(chr(10))[0]}") from error
-
-
-def _fetched_note(name: str, commit: str) -> Path:
-    """Marks a commit whose small files all arrived. The Hub's cache cannot tell absent from unfetched."""
-    return user_cache() / "fetched" / hashlib.sha256(f"{name}@{commit}".encode()).hexdigest()
 
 
 def _status_of(error: BaseException | None) -> int | None:

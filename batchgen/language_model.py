@@ -1,35 +1,60 @@
 """All that is known about a model without its weights: its shape, tokenizer and chat template."""
 
+import hashlib
+import json
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from batchgen.checkpoint import Checkpoint, find_checkpoint
+from batchgen.checkpoint import ADAPTER_CONFIG, CODE_FILES, Checkpoint, find_adapter, find_checkpoint
 from batchgen.engine.models.architecture import read_config
-from batchgen.engine.models.config import ModelConfig, ModelSource
-from batchgen.errors import JobError
+from batchgen.engine.models.config import AdapterSource, ModelConfig, ModelSource
+from batchgen.engine.models.refusals import refuse_unmergeable
 from batchgen.grammar import Vocabulary
 from batchgen.job import ModelSpec
+from batchgen.prompts.chat import after_answer
 from batchgen.prompts.tokenizer import PromptTokenizer
+from batchgen.tokenizer_files import tokenizer_definition
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Equal for as long as a model's files and options are."""
+
+    checkpoint: Checkpoint
+    adapter: Checkpoint | None
+    identity: str
+    trust_remote_code: bool
+    config: ModelConfig = field(compare=False)
 
 
 class LanguageModel:
-    def __init__(self, checkpoint: Checkpoint, identity: str) -> None:
-        self.checkpoint = checkpoint
-        self.identity = identity
-        self._settings = checkpoint.json("special_tokens_map.json") | checkpoint.json("tokenizer_config.json")
-
-    @cached_property
-    def config(self) -> ModelConfig:
-        return read_config(self.checkpoint.json("config.json"), self.checkpoint.folder)
+    def __init__(self, found: _Found) -> None:
+        self.checkpoint = found.checkpoint
+        self.adapter = found.adapter
+        self.identity = found.identity
+        self.config = found.config
+        self._trust_remote_code = found.trust_remote_code
+        # An adapter that was saved with a tokenizer was trained with it, and with its chat template.
+        self._texts = self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
+        self._settings = self._texts.json("special_tokens_map.json") | self._texts.json(
+            "tokenizer_config.json"
+        )
 
     @property
     def source(self) -> ModelSource:
-        return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files)
+        own = self.adapter
+        adapter = AdapterSource(own.json(ADAPTER_CONFIG), own.weight_files) if own else None
+        return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files, adapter)
 
     @cached_property
     def chat_template(self) -> str | None:
-        template = self.checkpoint.text("chat_template.jinja") or self._settings.get("chat_template")
+        template = (
+            self._texts.text("chat_template.jinja")
+            or self._settings.get("chat_template")
+            or self._texts.json("chat_template.json").get("chat_template")
+        )
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}.get("default")
         return template or None
@@ -42,15 +67,27 @@ class LanguageModel:
 
     @cached_property
     def tokenizer(self) -> PromptTokenizer:
-        return PromptTokenizer(self.checkpoint.text("tokenizer.json") or "", self.chat_template or "")
+        definition = tokenizer_definition(
+            self._texts, self.identity, trust_remote_code=self._trust_remote_code
+        )
+        return PromptTokenizer(definition, self.chat_template or "")
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        """The three files that name end tokens often disagree, and each one's tokens do end a turn."""
+        """The places that name end tokens often disagree, and each one's tokens do end a turn."""
         tokens = [self.tokenizer.token_id(self.special_tokens.get("eos_token", ""))]
-        for file in ("generation_config.json", "config.json"):
-            named = self.checkpoint.json(file).get("eos_token_id")
+        config = self.checkpoint.json("config.json")
+        for section in (
+            self.checkpoint.json("generation_config.json"),
+            config,
+            config.get("text_config") or {},
+        ):
+            named = section.get("eos_token_id")
             tokens += named if isinstance(named, list) else [named]
+        if self.chat_template:
+            tokens.append(
+                self.tokenizer.leading_control(after_answer(self.chat_template, self.special_tokens))
+            )
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
     @cached_property
@@ -70,16 +107,32 @@ class LanguageModel:
 
 
 def find_model(spec: ModelSpec, base: Path, pinned: str | None = None) -> LanguageModel:
+    """Whatever cannot run is refused before a folder's weights are read for its identity."""
     checkpoint = find_checkpoint(spec, base, pinned)
-    read_config(checkpoint.json("config.json"), checkpoint.folder)  # refuse before reading the weights
-    if spec.adapter:
-        raise JobError("`adapter` is not supported in this version of batchgen. Remove it.")
-    return _remembered(checkpoint, checkpoint.identity())
+    if spec.trust_remote_code:
+        checkpoint.fetch(CODE_FILES)
+    raw = json.dumps(checkpoint.json("config.json"))
+    config = _config(raw, checkpoint.folder, spec.trust_remote_code, spec.long_context)
+    adapter = find_adapter(spec.adapter, base) if spec.adapter else None
+    if adapter:
+        refuse_unmergeable(adapter.json(ADAPTER_CONFIG))
+    identity = checkpoint.identity()
+    if adapter or spec.long_context:
+        parts = [identity, adapter and adapter.identity(), config.context_length]
+        identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return _remembered(_Found(checkpoint, adapter, identity, spec.trust_remote_code, config))
 
 
 @lru_cache(maxsize=4)
-def _remembered(checkpoint: Checkpoint, identity: str) -> LanguageModel:
-    return LanguageModel(checkpoint, identity)
+def _config(raw: str, folder: Path, trust_remote_code: bool, long_context: bool) -> ModelConfig:
+    return read_config(
+        json.loads(raw), folder, trust_remote_code=trust_remote_code, long_context=long_context
+    )
+
+
+@lru_cache(maxsize=4)
+def _remembered(found: _Found) -> LanguageModel:
+    return LanguageModel(found)
 
 
 def _spelling(token: Any) -> str | None:

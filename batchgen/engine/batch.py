@@ -1,7 +1,7 @@
 """One step's tokens, in the form that a model and its kernels take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class Batch:
     page_tables: Tensor  # [sequences, most pages]; entries past a sequence's end are never read
     copies: Tensor  # [C, 3]: source page, target page, tokens. Made in order, after this step's writes
     choosers: Tensor  # [N], the tokens whose logits are needed, ascending
+    spans: Tensor = field(default_factory=lambda: _ints([]).view(0, 4))  # [S, 4], each a `scheduler.Span`
 
     @classmethod
     def of(cls, step: Step) -> "Batch":
@@ -46,6 +47,7 @@ class Batch:
             torch.from_numpy(tables),
             _ints(copies).view(-1, 3),
             _ints(choosers),
+            _ints([number for span in step.spans for number in span]).view(-1, 4),
         )
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.sampler import Chosen, choose_tokens
 from batchgen.engine.scheduler import Chunk, Limits, Scheduler, Step
 from batchgen.engine.sequence import Choice, Sequence
+from batchgen.engine.snapshots import MOST_SNAPSHOTS, SnapshotScheduler
 from batchgen.engine.speculation import Speculator
 
 log = logging.getLogger(__name__)
@@ -33,15 +34,28 @@ class Model(Protocol):
         """Float32 logits on the CPU, for the listed tokens or for all."""
 
 
+@runtime_checkable
+class RecurrentModel(Protocol):
+    state_bytes: int  # of one sequence, or 0 if it has no recurrent layers
+
+    def new_cache(self, num_pages: int, num_states: int = 0) -> Any: ...
+
+
 class Engine:
     def __init__(
         self, model: Model, pool: PagePool, limits: Limits, speculator: Speculator | None = None
     ) -> None:
         self.model = model
-        self.speculator = speculator
-        self.scheduler = Scheduler(pool, limits)
         self.totals = Totals()
-        self._cache = model.new_cache(pool.num_pages)
+        if isinstance(model, RecurrentModel) and model.state_bytes:
+            limits = replace(limits, num_states=limits.num_states or limits.max_sequences + MOST_SNAPSHOTS)
+            self.speculator = None  # a state cannot be rolled back to before a wrong guess
+            self.scheduler: Scheduler = SnapshotScheduler(pool, limits)
+            self._cache = model.new_cache(pool.num_pages, limits.num_states)
+        else:
+            self.speculator = speculator
+            self.scheduler = Scheduler(pool, limits)
+            self._cache = model.new_cache(pool.num_pages)
         self._ready: list[Completion] = []
 
     @property
@@ -60,10 +74,7 @@ class Engine:
     def hungry(self) -> bool:
         """Whether the next step could use more requests than are waiting."""
         scheduler = self.scheduler
-        return (
-            len(scheduler.waiting) + len(scheduler.running) + len(self._ready)
-            < scheduler.limits.max_sequences
-        )
+        return len(scheduler.waiting) + len(scheduler.running) + len(self._ready) < scheduler.capacity
 
     def submit(self, request: Request) -> None:
         if not request.prompt:
@@ -88,8 +99,7 @@ class Engine:
 
     def cancel(self) -> None:
         """Drop every request. It is safe after any exception, and the cache keeps nothing."""
-        pool = self.scheduler.pool
-        self.scheduler = Scheduler(PagePool(pool.num_pages, pool.max_idle), self.scheduler.limits)
+        self.scheduler = self.scheduler.cleared()
         self._ready = []
 
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:

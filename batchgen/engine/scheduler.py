@@ -6,9 +6,12 @@ spends one budget on them, oldest sequence first.
 
 from collections import deque
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, pages_for
 from batchgen.engine.sequence import Choice, Sequence
+
+NO_STATE = -1  # in place of a slot, where a sequence begins; the kernels know it too
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Limits:
     max_batch_tokens: int
     max_sequences: int
     share_prefixes: bool = True
+    num_states: int = 0  # for a model with recurrent layers
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,20 @@ class PageCopy:
     count: int
 
 
+class Span(NamedTuple):
+    """A run of a step's tokens, maybe empty, that takes a recurrent state from one slot to another."""
+
+    first: int
+    end: int
+    source: int
+    target: int
+
+
 @dataclass(frozen=True)
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
 
     @property
     def num_tokens(self) -> int:
@@ -68,6 +82,14 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.num_preemptions = 0
+
+    @property
+    def capacity(self) -> int:
+        """How many sequences it can make use of, running or waiting."""
+        return self.limits.max_sequences
+
+    def cleared(self) -> "Scheduler":
+        return type(self)(PagePool(self.pool.num_pages, self.pool.max_idle), self.limits)
 
     def schedule(self) -> Step:
         step = Step()
@@ -109,13 +131,13 @@ class Scheduler:
         finished = [sequence for sequence in self.running if sequence.finished]
         self.running = [sequence for sequence in self.running if not sequence.finished]
         for sequence in finished:
-            self.pool.release(sequence.table)
+            self._release(sequence)
         return finished
 
     def preempt(self) -> None:
         """Take the youngest sequence's pages. It keeps its tokens, and is the next to be admitted."""
         sequence = self.running.pop()
-        self.pool.release(sequence.table)
+        self._release(sequence)
         sequence.table, sequence.num_computed = [], 0
         self.waiting.appendleft(sequence)
         self.num_preemptions += 1
@@ -132,7 +154,7 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self.limits.max_sequences:
             return None
         sequence = self.waiting[0]
-        match = self.pool.match(sequence.tokens) if self.limits.share_prefixes else Match()
+        match = self._match(sequence) if self.limits.share_prefixes else Match()
         held = [*match.whole, match.partial] if match.partial else match.whole
         needed = pages_for(len(sequence.tokens)) - len(match.whole) + sum(not page.users for page in held)
         # A spare page for each running sequence makes preemption rare.
@@ -153,10 +175,21 @@ class Scheduler:
     def _extend(self, sequence: Sequence, stop: int, step: Step) -> int:
         start, table = sequence.num_computed, sequence.table
         table += [self.pool.allocate() for _ in range(pages_for(stop) - len(table))]
+        self._publish(sequence, start, stop, step)
+        step.chunks.append(Chunk(sequence, start, stop))
+        return stop - start
+
+    def _match(self, sequence: Sequence) -> Match:
+        return self.pool.match(sequence.tokens)
+
+    def _publish(self, sequence: Sequence, start: int, stop: int, step: Step) -> None:
+        """Let later sequences share the tokens that have just been scheduled."""
+        table = sequence.table
         if self.limits.share_prefixes and start < sequence.num_given:
             num_settled = pages_for(sequence.num_given) if stop >= sequence.num_given else stop // PAGE_SIZE
             for index in range(start // PAGE_SIZE, num_settled):
                 tokens = tuple(sequence.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, stop)])
                 self.pool.publish(table[index], table[index - 1] if index else None, tokens)
-        step.chunks.append(Chunk(sequence, start, stop))
-        return stop - start
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.table)

@@ -7,6 +7,7 @@ seconds. A test holds the two equal.
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn, Protocol
 
 import jinja2
@@ -18,6 +19,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchgen.errors import JobError
 
 Message = Mapping[str, Any]
+
+_MARK = "probe text"
 
 
 class Layout(Protocol):
@@ -33,37 +36,66 @@ def plain_layout(messages: Sequence[Message], ending: str = "\n") -> str:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], *, thinking: bool) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
         self._variables = {
             **special_tokens,
-            "add_generation_prompt": True,
             "enable_thinking": thinking,
             "tools": None,
             "documents": None,
             "raise_exception": _refuse,
             "strftime_now": datetime.now().strftime,
         }
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateError as error:
-            raise JobError(f"the model's chat template is not valid Jinja: {error}") from error
-        self._has_system_role = self._shows_system_message()
+        self._template = _compile(source)
+        # A multimodal model's template may see text only in a list of parts.
+        self._wants_parts = False
+        probe = [{"role": "user", "content": _MARK}]
+        self._wants_parts = not self._shows(probe) and self._shows(_in_parts(probe))
+        self._has_system_role = self._shows(
+            [{"role": "system", "content": _MARK}, {"role": "user", "content": "asked"}]
+        )
 
     def __call__(self, messages: Sequence[Message]) -> str:
         if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
             system, first, *rest = messages
             messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return self._template.render(self._variables, messages=messages)
+        return self.render(messages, add_generation_prompt=True)
 
-    def _shows_system_message(self) -> bool:
-        probe = [{"role": "system", "content": "first probe"}, {"role": "user", "content": "second probe"}]
+    def render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        messages = _in_parts(messages) if self._wants_parts else messages
+        return self._template.render(
+            self._variables, messages=messages, add_generation_prompt=add_generation_prompt
+        )
+
+    def _shows(self, messages: Sequence[Message]) -> bool:
         try:
-            return "first probe" in self._template.render(self._variables, messages=probe)
-        except jinja2.TemplateError:
+            return _MARK in self.render(messages, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError):
             return False
+
+
+def after_answer(source: str, special_tokens: Mapping[str, str]) -> str:
+    """What a template writes after the assistant's last words. Its first token ends a turn."""
+    turns = [{"role": "user", "content": "asked"}, {"role": "assistant", "content": _MARK}]
+    try:
+        text = ChatTemplate(source, special_tokens, thinking=False).render(turns, add_generation_prompt=False)
+    except (jinja2.TemplateError, TypeError, JobError):  # a job with `chat: false` needs no template
+        return ""
+    return text.partition(_MARK)[2]
+
+
+def _in_parts(messages: Sequence[Message]) -> list[Message]:
+    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+
+
+@lru_cache(maxsize=4)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateError as error:
+        raise JobError(f"the model's chat template is not valid Jinja: {error}") from error
 
 
 class _GenerationTag(Extension):

@@ -5,10 +5,34 @@ from dataclasses import dataclass
 from functools import partial
 
 from batchgen.grammar import Thinking
-from batchgen.prompts.chat import ChatTemplate, Layout, Message, plain_layout
+from batchgen.prompts.chat import ChatTemplate, Layout, plain_layout
 from batchgen.prompts.tokenizer import PromptTokenizer
 
-THINK, END_THINK, AFTER_THINKING = "<think>", "</think>", "\n\n"
+
+@dataclass(frozen=True)
+class _Style:
+    """How a family of models sets its reasoning apart from its answer."""
+
+    sign: str  # in the chat template's source
+    opening: str
+    end: str
+    after: str = ""
+    instead: str = ""  # what must precede an answer that has no reasoning
+
+
+_FINAL_CHANNEL = "<|channel|>final<|message|>"
+_STYLES = (
+    _Style(
+        _FINAL_CHANNEL,
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        f"<|start|>assistant{_FINAL_CHANNEL}",
+        _FINAL_CHANNEL,
+    ),  # gpt-oss
+    _Style("<channel|>", "<|channel>thought\n", "<channel|>"),  # Gemma 4
+    _Style("[/THINK]", "[THINK]", "[/THINK]"),  # Mistral
+    _Style("</think>", "<think>\n", "</think>", "\n\n"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,15 +51,13 @@ def chat_framing(
 ) -> Framing:
     """A template may leave a think block open, close it, leave it to the model, or know of none."""
     template = ChatTemplate(source, special_tokens, thinking=thinking > 0)
+    style = next((style for style in _STYLES if style.sign in source), _STYLES[-1])
     ending = template([{"role": "user", "content": "probe"}]).rstrip()
-    is_open = ending.endswith(THINK)
-    if is_open and not thinking:
-
-        def closed(messages: Sequence[Message]) -> str:
-            return f"{template(messages)}\n{END_THINK}{AFTER_THINKING}"
-
-        return Framing(closed, (), None)
-    if not thinking or ending.endswith(END_THINK) or not (is_open or END_THINK in source):
+    is_open = ending.endswith(style.opening.rstrip())
+    if not thinking:
+        closing = f"\n{style.end}{style.after}" if is_open else style.instead
+        return Framing(lambda messages: template(messages) + closing, (), None)
+    if ending.endswith(style.end) or not (is_open or style.sign in source):
         return Framing(template, (), None)
-    opening, end, after = tokenizer.encode(["" if is_open else THINK + "\n", END_THINK, AFTER_THINKING])
+    opening, end, after = tokenizer.encode(["" if is_open else style.opening, style.end, style.after])
     return Framing(template, (), Thinking(thinking, tuple(opening), tuple(end), tuple(after)))

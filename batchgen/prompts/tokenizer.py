@@ -68,6 +68,10 @@ class PromptTokenizer:
         number: int | None = self._tokenizer.token_to_id(spelling)
         return number
 
+    def leading_control(self, text: str) -> int | None:
+        found = self._control.match(text.lstrip())
+        return self._control_ids[found[0]] if found else None
+
     def last_control(self, text: str) -> int:
         """Where the last control token starts, or 0. Text can be tokenized in pieces only at such a place."""
         return max((found.start() for found in self._control.finditer(text)), default=0)

@@ -1,7 +1,6 @@
 """What a set of kernels offers. Activations are [tokens, width], in the set's `dtype` and on its `device`.
 
-Whatever builds a layer (`linear`, `output_head`, `attention`) takes its weights on any device. Every
-tensor given to a call is already on the set's device.
+Whatever builds a layer takes its weights on any device. A call's tensors are already on the set's.
 """
 
 from dataclasses import dataclass
@@ -38,6 +37,26 @@ class Heads:
     sinks: Tensor | None = None  # float32 [query]: one more score in each softmax, unscaled and with no value
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """One recurrent layer. A key head serves several consecutive value heads. Tensors are float32."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    convolution: Tensor  # [taps, channels], over the queries, keys and values; the last tap is the newest
+    decay_rate: Tensor  # [value_heads]
+    decay_bias: Tensor  # [value_heads]
+    norm: Tensor  # [value_dim]
+    epsilon: float
+
+    @property
+    def state_bytes(self) -> int:
+        past = (len(self.convolution) - 1) * (2 * self.key_dim + self.value_dim)
+        return 4 * self.value_heads * (self.key_dim * self.value_dim + past)
+
+
 class Linear(Protocol):
     def __call__(self, x: Tensor) -> Tensor: ...
 
@@ -59,6 +78,17 @@ class PagedAttention(Protocol):
         """
 
 
+class Recurrence(Protocol):
+    """One recurrent layer, together with its slots, each of which holds the state after some prefix."""
+
+    def __call__(self, x: Tensor, spans: Tensor) -> Tensor:
+        """Take each of `Batch.spans`, in order, from its source slot's state to its target slot.
+
+        A row of `x` is a token's queries, keys, values and output gates, then each value head's write
+        strength and decay. The result is [T, value_heads * value_dim].
+        """
+
+
 class Kernels(Protocol):
     name: str
     dtype: torch.dtype
@@ -72,6 +102,8 @@ class Kernels(Protocol):
     def output_head(self, weight: Tensor) -> OutputHead: ...
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention: ...
+
+    def recurrence(self, rule: DeltaRule, num_slots: int) -> Recurrence: ...
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalised sum. Both it and `weight` are float32."""

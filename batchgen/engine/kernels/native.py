@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Activation, Heads, Linear, OutputHead, PagedAttention
+from batchgen.engine.kernels.interface import (
+    Activation,
+    DeltaRule,
+    Heads,
+    Linear,
+    OutputHead,
+    PagedAttention,
+    Recurrence,
+)
 from batchgen.engine.kernels.library import Library, address, arguments
 from batchgen.engine.kernels.matrices import Matrices
 from batchgen.engine.pages import PAGE_SIZE
@@ -20,6 +28,11 @@ _Attention = arguments(
     "qkv out keys values rotation positions owners page_tables copies queries query_norm key_norm sinks",
     "tokens num_queries num_copies table_width rotary_dim pages heads kv_heads dim padded_dim window",
     "scale softcap epsilon",
+)
+_Recurrence = arguments(
+    "x out states spans convolution decay_rate decay_bias norm",
+    "num_spans key_heads value_heads key_dim value_dim padded_value_dim taps",
+    "epsilon",
 )
 _ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 _NO_WINDOW = 2**31 - 1
@@ -47,6 +60,9 @@ class NativeKernels:
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
         return NativeAttention(self, heads, num_pages)
+
+    def recurrence(self, rule: DeltaRule, num_slots: int) -> Recurrence:
+        return NativeRecurrence(self, rule, num_slots)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = torch.empty_like(x)
@@ -95,4 +111,27 @@ class NativeAttention:
             *self._shape,
         )
         self._attend(call)
+        return out
+
+
+class NativeRecurrence:
+    def __init__(self, kernels: NativeKernels, rule: DeltaRule, num_slots: int) -> None:
+        padded_dim, taps = rule.value_dim + -rule.value_dim % WIDEST_VECTOR, len(rule.convolution)
+        size = rule.key_dim * padded_dim + (taps - 1) * (2 * rule.key_dim + rule.value_dim)
+        self.rule = rule
+        self.states = torch.empty(num_slots, rule.value_heads, size, dtype=torch.float32)
+        self._dtype = kernels.dtype
+        self._shape = (rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim, padded_dim, taps)
+        self._run = kernels.library.function("recurrence", kernels.dtype)
+
+    def __call__(self, x: Tensor, spans: Tensor) -> Tensor:
+        rule = self.rule
+        out = x.new_empty(x.shape[0], rule.value_heads * rule.value_dim)
+        weights = (rule.convolution, rule.decay_rate, rule.decay_bias, rule.norm)
+        call = _Recurrence(
+            *(address(x, self._dtype), out.data_ptr(), self.states.data_ptr(), address(spans, torch.int32)),
+            *(address(weight, torch.float32) for weight in weights),
+            *(len(spans), *self._shape, rule.epsilon),
+        )
+        self._run(call)
         return out

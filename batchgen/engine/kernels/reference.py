@@ -1,6 +1,6 @@
 """The kernels in plain torch: the oracle for tests, and the fallback on any device that torch has.
 
-Its attention reads the batch's layout on the host, so it cannot be captured in a CUDA graph.
+Its attention and recurrence read the batch's layout on the host, so they cannot be captured in a CUDA graph.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Activation, Heads, Linear, OutputHead, PagedAttention
+from batchgen.engine.kernels.interface import (
+    Activation,
+    DeltaRule,
+    Heads,
+    Linear,
+    OutputHead,
+    PagedAttention,
+    Recurrence,
+)
+from batchgen.engine.kernels.reference_recurrence import ReferenceRecurrence
 from batchgen.engine.pages import PAGE_SIZE, pages_for
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -41,6 +50,9 @@ class ReferenceKernels:
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
         return ReferenceAttention(heads, num_pages, self.dtype, self.device)
+
+    def recurrence(self, rule: DeltaRule, num_slots: int) -> Recurrence:
+        return ReferenceRecurrence(rule, num_slots, self.device)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         residual += x

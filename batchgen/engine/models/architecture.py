@@ -1,4 +1,4 @@
-"""Decides from config.json which path runs a model, or refuses it before any weights are fetched."""
+"""Decides from config.json which path runs a model. For a fused family, this loads no torch."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,18 +6,57 @@ from typing import Any
 
 from batchgen.engine.models.config import ModelConfig
 from batchgen.engine.models.families import decoder_config
+from batchgen.engine.models.refusals import refuse_non_generative, refuse_quantized
 from batchgen.errors import JobError
+
+# Multimodal checkpoints whose text model is a fused family's, unchanged.
+_WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "qwen3_5_text"}
 
 
 def read_config(
     raw: Mapping[str, Any], folder: Path, *, trust_remote_code: bool = False, long_context: bool = False
 ) -> ModelConfig:
-    if raw.get("quantization_config"):
-        raise JobError("quantized checkpoints are not supported. Use the model's unquantized release.")
+    if not isinstance(raw.get("model_type"), str):
+        raise JobError(
+            "the model's config.json has no `model_type`. Name a model in the transformers format."
+        )
     try:
-        config = decoder_config(raw, raw.get("dtype") or raw.get("torch_dtype") or "float32")
+        refuse_quantized(raw)
+        refuse_non_generative(raw)
+        raw = _with_long_factors(raw) if long_context else raw
+        text = _text_side(raw)
+        stored_dtype = text.get("dtype") or text.get("torch_dtype") or "float32"
+        config = None if _has_own_class(raw) else decoder_config(text, stored_dtype)
     except KeyError as error:
         raise JobError(f"the model's config.json has no {error}.") from error
-    if config is None:
-        raise JobError(f"the architecture `{raw.get('model_type')}` is not supported.")
-    return config
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise JobError(f"the model's config.json has a value that makes no sense: {error}.") from error
+    if config is not None:
+        return config
+    from batchgen.engine.models.bridge.survey import survey
+
+    return survey(raw, folder, stored_dtype, trust_remote_code)
+
+
+def _text_side(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    if raw["model_type"] not in _WRAPPERS:
+        return raw
+    outer = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key)}
+    return {"model_type": _WRAPPERS[raw["model_type"]], **raw["text_config"], **outer}
+
+
+def _has_own_class(raw: Mapping[str, Any]) -> bool:
+    """Many repositories carry a copy of code that transformers has since taken in, under the same name."""
+    own = (raw.get("auto_map") or {}).get("AutoModelForCausalLM", "").rpartition(".")[2]
+    return bool(own) and own.lower() != f"{raw['model_type']}forcausallm"
+
+
+def _with_long_factors(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """LongRoPE changes all of a text's angles once it outgrows a length, which cached keys cannot follow.
+
+    So a job uses either the short factors, and stays within that length, or the long ones throughout.
+    """
+    for key in ("rope_scaling", "rope_parameters"):
+        if "long_factor" in (rope := raw.get(key) or {}):
+            return {**raw, key: {**rope, "short_factor": rope["long_factor"]}}
+    return raw

@@ -18,7 +18,25 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class DeltaConfig:
+    """The shape of a model's recurrent layers."""
+
+    hidden_size: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    norm_epsilon: float
+
+    @property
+    def num_parameters(self) -> int:
+        return self.hidden_size * (2 * self.key_heads * self.key_dim + 3 * self.value_heads * self.value_dim)
+
+
+@dataclass(frozen=True)
 class LayerConfig:
+    delta: DeltaConfig | None  # set for a recurrent layer, which has no attention
     window: int | None
     rope: str | None  # a key of `DecoderConfig.ropes`
 
@@ -38,6 +56,7 @@ class DecoderConfig(ModelConfig):
     norm_offset: float  # added to the stored weights of each norm
     output_norms: bool  # each block's output is normalised too, before it joins the residual
     head_norms: bool
+    gated_attention: bool  # attention's result is scaled by a sigmoid gate, stored among the queries
     activation: Literal["silu", "gelu_tanh"]
     embedding_scale: float
     attention_scale: float
@@ -58,8 +77,14 @@ class DecoderConfig(ModelConfig):
 
 
 @dataclass(frozen=True)
+class AdapterSource:
+    settings: Mapping[str, Any]  # adapter_config.json
+    fetch_weights: Callable[[], Sequence[Path]]
+
+
+@dataclass(frozen=True)
 class ModelSource:
     config: ModelConfig
     folder: Path  # holds config.json, and the weights once they are fetched
     fetch_weights: Callable[[], Sequence[Path]]  # called only when the model is known to fit
-    adapter: Path | None = None  # the folder of a LoRA adapter
+    adapter: AdapterSource | None = None

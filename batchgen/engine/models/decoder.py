@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Kernels, PagedAttention
+from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence
 from batchgen.engine.models.config import DecoderConfig
+from batchgen.engine.models.delta import DeltaMixer
 from batchgen.engine.models.interface import on_device
-from batchgen.engine.models.layers import LayerLoader
+from batchgen.engine.models.layers import Attention, LayerLoader
 from batchgen.engine.models.rotary import rotation_table
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.pages import PAGE_SIZE
@@ -20,7 +21,8 @@ from batchgen.engine.pages import PAGE_SIZE
 
 @dataclass(frozen=True)
 class Cache:
-    layers: list[PagedAttention]
+    attention: dict[int, PagedAttention]  # by layer
+    recurrences: dict[int, Recurrence]
     rotations: dict[str, Tensor]  # for each of the config's ropes, at every position that the pages can hold
 
 
@@ -35,13 +37,18 @@ class Decoder:
         self._layers = [loader.layer(number) for number in range(config.num_layers)]
         self._final_norm = loader.norm("norm", config.hidden_size)
         loader.refuse_leftovers()
-        values = sum(2 * layer.heads.key_value * layer.heads.dim for layer in self._layers)
+        mixers = [(number, layer.mixer) for number, layer in enumerate(self._layers)]
+        self._heads = {number: mixer.heads for number, mixer in mixers if isinstance(mixer, Attention)}
+        self._rules = {number: mixer.rule for number, mixer in mixers if isinstance(mixer, DeltaMixer)}
+        values = sum(2 * heads.key_value * heads.dim for heads in self._heads.values())
         self.cache_bytes_per_token = values * kernels.dtype.itemsize
+        self.state_bytes = sum(rule.state_bytes for rule in self._rules.values())
 
-    def new_cache(self, num_pages: int) -> Cache:
+    def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:
         positions, device = min(self.config.context_length, num_pages * PAGE_SIZE), self.kernels.device
         return Cache(
-            [self.kernels.attention(layer.heads, num_pages) for layer in self._layers],
+            {number: self.kernels.attention(heads, num_pages) for number, heads in self._heads.items()},
+            {number: self.kernels.recurrence(rule, num_states) for number, rule in self._rules.items()},
             {name: rotation_table(rope, positions).to(device) for name, rope in self.config.ropes.items()},
         )
 
@@ -54,13 +61,18 @@ class Decoder:
         if config.embedding_scale != 1:
             x *= config.embedding_scale
         residual = torch.zeros_like(x, dtype=torch.float32)
-        for layer, attention in zip(self._layers, cache.layers, strict=True):
-            qkv = layer.qkv(kernels.add_rms_norm(x, residual, layer.attention_norm, epsilon))
+        for number, layer in enumerate(self._layers):
+            mixer, normed = layer.mixer, kernels.add_rms_norm(x, residual, layer.mixer_norm, epsilon)
             if layer is self._layers[-1]:  # from tokens that choose nothing, only keys and values are needed
                 queries, residual = batch.choosers, residual[batch.choosers]
-            rotation = rotations[layer.rope] if layer.rope else None
-            x = layer.attention_out(attention(qkv, rotation, batch, queries))
-            x = layer.gate_up(kernels.add_rms_norm(x, residual, layer.mlp_norm, epsilon))
+            if isinstance(mixer, DeltaMixer):
+                x = cache.recurrences[number](mixer.inputs(normed), batch.spans)[queries]
+            else:
+                rotation = rotations[mixer.rope] if mixer.rope else None
+                x = cache.attention[number](mixer.qkv(normed), rotation, batch, queries)
+                if mixer.gate:
+                    x = kernels.gate(torch.cat([mixer.gate(normed[queries]), x], dim=1), "sigmoid")
+            x = layer.gate_up(kernels.add_rms_norm(mixer.out(x), residual, layer.mlp_norm, epsilon))
             x = layer.down(kernels.gate(x, config.activation))
         return kernels.add_rms_norm(x, residual, self._final_norm, epsilon)  # [N, H]
 

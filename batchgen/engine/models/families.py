@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from batchgen.engine.models.config import DecoderConfig, LayerConfig
+from batchgen.engine.models.config import DecoderConfig, DeltaConfig, LayerConfig
 
 Raw = Mapping[str, Any]
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
@@ -34,6 +34,10 @@ def _all_but_every_nth(raw: Raw, layer: int) -> bool:
     return bool((layer + 1) % raw["sliding_window_pattern"])
 
 
+def _qwen3_5_recurs(raw: Raw, layer: int) -> bool:
+    return bool((layer + 1) % raw.get("full_attention_interval", 4))
+
+
 def _smollm3_rotates(raw: Raw, layer: int) -> bool:
     listed = raw.get("no_rope_layers")  # despite its name, 1 stands for a layer that rotates
     return bool(listed[layer] if listed else (layer + 1) % raw.get("no_rope_layer_interval", 4))
@@ -49,8 +53,10 @@ class Family:
 
     defaults: Raw = field(default_factory=dict)  # for the keys that a config.json may leave out
     slides: Callable[[Raw, int], bool] = _never  # unless config.json lists `layer_types`
+    recurs: Callable[[Raw, int], bool] = _never  # the same
     rotates: Callable[[Raw, int], bool] = _always
     head_norms: bool = False
+    gated_attention: bool = False
     output_norms: bool = False
     norm_offset: float = 0.0
     scaled_embeddings: bool = False
@@ -59,6 +65,7 @@ class Family:
 _LLAMA = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "hidden_act": "silu"}
 _MISTRAL = {"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8}
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096}
+_QWEN3_5 = {"max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25}
 _SMOLLM3 = {"max_position_embeddings": 32_768, "rope_theta": 2e6, "tie_word_embeddings": True}
 _GEMMA = {
     "vocab_size": 256_000,
@@ -91,6 +98,9 @@ FAMILIES = {
     "ministral": Family(_MISTRAL, slides=_always),
     "qwen2": Family(_QWEN, slides=_upper_layers),
     "qwen3": Family(_QWEN | {"head_dim": 128}, slides=_upper_layers, head_norms=True),
+    "qwen3_5_text": Family(
+        _QWEN3_5, recurs=_qwen3_5_recurs, head_norms=True, gated_attention=True, norm_offset=1.0
+    ),
     "smollm3": Family(_SMOLLM3, slides=_smollm3_slides, rotates=_smollm3_rotates),
     "phi3": Family({"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}, slides=_always),
     "gemma2": replace(_gemma, defaults=_GEMMA2),
@@ -107,20 +117,22 @@ def decoder_config(given: Raw, stored_dtype: str) -> DecoderConfig | None:
     hidden, heads = raw["hidden_size"], raw["num_attention_heads"]
     head_dim = raw.get("head_dim") or hidden // heads
     kinds = raw.get("layer_types") or [
-        SLIDING if family.slides(raw, layer) else FULL for layer in range(raw["num_hidden_layers"])
+        RECURRENT if family.recurs(raw, layer) else SLIDING if family.slides(raw, layer) else FULL
+        for layer in range(raw["num_hidden_layers"])
     ]
-    ropes = {kind: _rope(raw, kind, head_dim) for kind in kinds}
+    ropes = {kind: _rope(raw, kind, head_dim) for kind in {*kinds} - {RECURRENT}}
     activation = ACTIVATIONS.get(raw["hidden_activation" if family.scaled_embeddings else "hidden_act"])
     if (
         activation is None
-        or not set(kinds) <= {FULL, SLIDING}
+        or not set(kinds) <= {FULL, SLIDING, RECURRENT}
         or any(rope["rope_type"] not in ROPE_TYPES for rope in ropes.values())
     ):
         return None
     layers = [
         LayerConfig(
+            delta=delta_config(raw) if kinds[layer] == RECURRENT else None,
             window=raw.get("sliding_window") if kinds[layer] == SLIDING else None,
-            rope=kinds[layer] if family.rotates(raw, layer) else None,
+            rope=kinds[layer] if kinds[layer] in ropes and family.rotates(raw, layer) else None,
         )
         for layer in range(raw["num_hidden_layers"])
     ]
@@ -141,6 +153,7 @@ def decoder_config(given: Raw, stored_dtype: str) -> DecoderConfig | None:
         norm_offset=family.norm_offset,
         output_norms=family.output_norms,
         head_norms=family.head_norms,
+        gated_attention=family.gated_attention,
         activation=activation,
         embedding_scale=hidden**0.5 if family.scaled_embeddings else 1.0,
         attention_scale=raw.get("query_pre_attn_scalar", head_dim) ** -0.5,
@@ -148,9 +161,29 @@ def decoder_config(given: Raw, stored_dtype: str) -> DecoderConfig | None:
         logit_softcap=raw.get("final_logit_softcapping"),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
     )
-    embeddings = config.vocab_size * hidden * (1 if config.tied_embeddings else 2)
-    per_layer = sum(outputs * inputs for outputs, inputs in config.layer_shapes)
-    return replace(config, num_parameters=embeddings + len(layers) * per_layer)
+    if heads % config.num_kv_heads or any(size % 2 for size in (hidden, config.intermediate_size, head_dim)):
+        raise ValueError("sizes must be even, and the heads a multiple of the key-value heads")
+    return replace(config, num_parameters=_count_parameters(config))
+
+
+def delta_config(raw: Raw) -> DeltaConfig:
+    return DeltaConfig(
+        hidden_size=raw["hidden_size"],
+        key_heads=raw["linear_num_key_heads"],
+        value_heads=raw["linear_num_value_heads"],
+        key_dim=raw["linear_key_head_dim"],
+        value_dim=raw["linear_value_head_dim"],
+        taps=raw["linear_conv_kernel_dim"],
+        norm_epsilon=raw["rms_norm_eps"],
+    )
+
+
+def _count_parameters(config: DecoderConfig) -> int:
+    qkv, out, gate_up, down = (outputs * inputs for outputs, inputs in config.layer_shapes)
+    attention = qkv + out * (2 if config.gated_attention else 1)
+    mixers = sum(layer.delta.num_parameters if layer.delta else attention for layer in config.layers)
+    embeddings = config.vocab_size * config.hidden_size * (1 if config.tied_embeddings else 2)
+    return embeddings + mixers + config.num_layers * (gate_up + down)
 
 
 def _rope(raw: Raw, kind: str, head_dim: int) -> dict[str, Any]:

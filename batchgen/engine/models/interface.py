@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.core import Model
+from batchgen.engine.core import Model, RecurrentModel
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.config import ModelConfig
 
 
-class BuiltModel(Model, Protocol):
+class BuiltModel(RecurrentModel, Model, Protocol):
     kernels: Kernels
     cache_bytes_per_token: int
 
@@ -25,4 +25,4 @@ def on_device(batch: Batch, device: torch.device) -> Batch:
     if batch.tokens.device == device:
         return batch
     values = {field.name: getattr(batch, field.name) for field in fields(batch)}
-    return replace(batch, **{name: x.to(device) for name, x in values.items() if isinstance(x, Tensor)})  # type: ignore[arg-type]
+    return replace(batch, **{name: x.to(device) for name, x in values.items() if isinstance(x, Tensor)})

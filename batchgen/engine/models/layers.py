@@ -1,23 +1,32 @@
 """Turns a checkpoint's tensors into the fused decoder's layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from batchgen.engine.kernels.interface import HeadNorm, Heads, Kernels, Linear, OutputHead
-from batchgen.engine.models.config import DecoderConfig
+from batchgen.engine.models.config import DecoderConfig, LayerConfig
+from batchgen.engine.models.delta import DeltaMixer, load_delta_mixer
 from batchgen.engine.models.weights import Weights
 from batchgen.errors import JobError
+
+OTHER_MODALITIES = ("vision_tower", "visual", "multi_modal_projector")
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: Linear
+    heads: Heads
+    rope: str | None
+    gate: Linear | None
+    out: Linear
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    heads: Heads
-    rope: str | None
-    attention_out: Linear
+    mixer_norm: Tensor
+    mixer: Attention | DeltaMixer
     mlp_norm: Tensor
     gate_up: Linear
     down: Linear
@@ -30,40 +39,41 @@ class LayerLoader:
         self._kernels = kernels
 
     def embedding_and_head(self) -> tuple[Tensor, OutputHead]:
-        config, device = self._config, self._kernels.device
+        config, weights, kernels = self._config, self._weights, self._kernels
         shape = (config.vocab_size, config.hidden_size)
-        embedding = self._weights.get("embed_tokens.weight", *shape).to(device)
-        name = "embed_tokens.weight" if config.tied_embeddings else "lm_head.weight"
         # On the CPU the embedding stays a view of its file, of which only the rows in use take memory.
-        shared = config.tied_embeddings and device.type != "cpu"
-        return embedding, self._kernels.output_head(embedding if shared else self._weights.get(name, *shape))
+        embedding = weights.get("embed_tokens.weight", *shape)
+        tied = config.tied_embeddings and "lm_head.weight" not in weights
+        if kernels.device.type != "cpu":
+            embedding = embedding.to(kernels.device, kernels.dtype)
+            if tied and not weights.adapter:
+                return embedding, kernels.output_head(embedding)
+        head = weights.get("lm_head.weight", *shape, stored_as="embed_tokens.weight" if tied else None)
+        return embedding, kernels.output_head(head)
 
     def layer(self, number: int) -> Layer:
-        config, name = self._config, f"layers.{number}"
+        config, layer, name = self._config, self._config.layers[number], f"layers.{number}"
         hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        if f"{attention}.qkv_proj.weight" in self._weights:
-            qkv = self._stacked(attention, hidden, qkv_proj=queries + 2 * keys)
-            gate_up = self._stacked(mlp, hidden, gate_up_proj=2 * inner)
+        mixer: Attention | DeltaMixer
+        if layer.delta:
+            mixer = load_delta_mixer(layer.delta, self._weights, f"{name}.linear_attn", self._kernels)
         else:
-            qkv = self._stacked(attention, hidden, q_proj=queries, k_proj=keys, v_proj=keys)
-            gate_up = self._stacked(mlp, hidden, gate_proj=inner, up_proj=inner)
-        attention_out = self._stacked(attention, queries, o_proj=hidden)
-        down = self._stacked(mlp, inner, down_proj=hidden)
+            mixer = self._attention(f"{name}.self_attn", layer)
+        if f"{name}.mlp.gate_up_proj.weight" in self._weights:
+            gate_up = self._stacked(f"{name}.mlp", hidden, gate_up_proj=2 * inner)
+        else:
+            gate_up = self._stacked(f"{name}.mlp", hidden, gate_proj=inner, up_proj=inner)
+        down = self._kernels.linear(*self._stacked(f"{name}.mlp", inner, down_proj=hidden))
         mlp_norm = f"{name}.post_attention_layernorm"
         if config.output_norms:
-            attention_out = self._normalised(attention_out, mlp_norm)
+            mixer = replace(mixer, out=self._normalised(mixer.out, mlp_norm))
             down = self._normalised(down, f"{name}.post_feedforward_layernorm")
             mlp_norm = f"{name}.pre_feedforward_layernorm"
         return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm", hidden),
-            qkv=qkv,
-            heads=self._heads(attention, config.layers[number].window),
-            rope=config.layers[number].rope,
-            attention_out=attention_out,
+            mixer_norm=self.norm(f"{name}.input_layernorm", hidden),
+            mixer=mixer,
             mlp_norm=self.norm(mlp_norm, hidden),
-            gate_up=gate_up,
+            gate_up=self._kernels.linear(*gate_up),
             down=down,
         )
 
@@ -74,29 +84,44 @@ class LayerLoader:
     def refuse_leftovers(self) -> None:
         """A layer's tensor that nothing asked for is a feature that would be silently missing."""
         layers = tuple(f"layers.{number}." for number in range(self._config.num_layers))
-        for name in self._weights.unread():
+        for name in self._weights.tensors.unread():
             if name.startswith(layers) and not name.endswith("inv_freq"):
                 raise JobError(
                     f"the weights hold `{name}`, which no `{self._config.model_type}` model has. "
                     "Check that config.json names the right `model_type`."
                 )
+        if self._weights.adapter:
+            self._weights.adapter.refuse_leftovers(apart_from=OTHER_MODALITIES)
 
-    def _heads(self, attention: str, window: int | None) -> Heads:
-        config, norm = self._config, None
+    def _attention(self, name: str, layer: LayerConfig) -> Attention:
+        config, linear, hidden = self._config, self._kernels.linear, self._config.hidden_size
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        gate = norm = None
+        if f"{name}.qkv_proj.weight" in self._weights:
+            qkv = linear(*self._stacked(name, hidden, qkv_proj=queries + 2 * keys))
+        elif config.gated_attention:
+            weight, bias = self._stacked(name, hidden, q_proj=2 * queries, k_proj=keys, v_proj=keys)
+            rows = torch.arange(len(weight))  # each head's queries are followed by its gates
+            is_gate = (rows < 2 * queries) & (rows // config.head_dim % 2 == 1)
+            qkv, gate = (
+                linear(weight[own], bias if bias is None else bias[own]) for own in (~is_gate, is_gate)
+            )
+        else:
+            qkv = linear(*self._stacked(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys))
         if config.head_norms:
-            query, key = (self.norm(f"{attention}.{name}", config.head_dim) for name in ("q_norm", "k_norm"))
+            query, key = (self.norm(f"{name}.{part}", config.head_dim) for part in ("q_norm", "k_norm"))
             norm = HeadNorm(query, key, config.norm_epsilon)
         shape = (config.num_heads, config.num_kv_heads, config.head_dim)
-        return Heads(*shape, config.attention_scale, window, config.attention_softcap, norm)
+        heads = Heads(*shape, config.attention_scale, layer.window, config.attention_softcap, norm)
+        return Attention(qkv, heads, layer.rope, gate, linear(*self._stacked(name, queries, o_proj=hidden)))
 
-    def _stacked(self, block: str, inputs: int, **outputs: int) -> Linear:
-        """One matrix for several that have the same input."""
+    def _stacked(self, block: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
+        """One weight and bias for several matrices that have the same input."""
         weights, parts = self._weights, {f"{block}.{name}": size for name, size in outputs.items()}
         weight = torch.cat([weights.get(f"{part}.weight", size, inputs) for part, size in parts.items()])
         if not any(f"{part}.bias" in weights for part in parts):
-            return self._kernels.linear(weight, None)
-        bias = torch.cat([weights.get(f"{part}.bias", size) for part, size in parts.items()])
-        return self._kernels.linear(weight, bias)
+            return weight, None
+        return weight, torch.cat([weights.get(f"{part}.bias", size) for part, size in parts.items()])
 
     def _normalised(self, linear: Linear, name: str) -> Linear:
         kernels, epsilon = self._kernels, self._config.norm_epsilon

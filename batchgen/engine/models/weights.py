@@ -1,50 +1,37 @@
-"""Reads tensors from safetensors files, one at a time."""
+"""A model's weights, checked against its config, with its adapter merged in."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from batchgen.engine.models.adapter import Adapter
+from batchgen.engine.models.tensors import Tensors
 from batchgen.errors import JobError
 
-_WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|transformer)\.)+")
-
-
-def short_name(name: str) -> str:
-    """A tensor's name within the text model. What wraps it differs by checkpoint, and by who saved it."""
-    return _WRAPPERS.sub("", name)
+PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Weights:
-    """Tensors by their short names."""
-
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        self._read: set[str] = set()
-        for file in files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    self._places |= {short_name(name): (file, name) for name in tensors.keys()}  # noqa: SIM118
-            except (OSError, SafetensorError) as error:
-                raise JobError(f"cannot read the weights in {file}: {error}. Download it again.") from error
+    def __init__(self, files: Sequence[Path], adapter: Adapter | None = None) -> None:
+        self.tensors = Tensors(files)
+        self.adapter = adapter
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self.tensors
 
-    def unread(self) -> list[str]:
-        return [name for name in self._places if name not in self._read]
+    def all_bfloat16(self, apart_from: str) -> bool:
+        dtypes = {self.tensors.dtype(name) for name in self.tensors if apart_from not in name}
+        return not dtypes & {"F16", "F32", "F64"}
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        """The native kernels trust shapes, so each is checked here against the config."""
-        if name not in self._places:
-            raise JobError(f"the model's weights have no tensor `{name}`.")
-        file, stored_name = self._places[name]
-        self._read.add(name)
-        # Mapped anew for each tensor, so that the file's pages leave memory once it has been packed.
-        with safe_open(file, "pt") as tensors:
-            tensor: Tensor = tensors.get_tensor(stored_name)
+    def get(self, name: str, *shape: int, stored_as: str | None = None) -> Tensor:
+        """The native kernels trust shapes, so each is checked here. A tied tensor is `stored_as` another."""
+        stored = stored_as or name
+        if stored not in self.tensors:
+            raise JobError(f"the model's weights have no tensor `{stored}`.")
+        if (dtype := self.tensors.dtype(stored)) not in PLAIN_DTYPES:
+            raise JobError(f"`{stored}` is quantized to {dtype}. Use the model's unquantized release.")
+        tensor = self.tensors.read(stored)
         if tensor.shape != shape:
             raise JobError(f"`{name}` has the shape {tuple(tensor.shape)}, but config.json implies {shape}.")
-        return tensor
+        return self.adapter.apply(name, tensor) if self.adapter else tensor

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "int8.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "rowwise.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -27,5 +28,7 @@ KERNEL(add_rms_norm_float32, AddRmsNorm, add_rms_norm<float>)
 KERNEL(add_rms_norm_bfloat16, AddRmsNorm, add_rms_norm<bf16>)
 KERNEL(gate_float32, Gate, gate<float>)
 KERNEL(gate_bfloat16, Gate, gate<bf16>)
+KERNEL(recurrence_float32, Recurrence, recurrence<float>)
+KERNEL(recurrence_bfloat16, Recurrence, recurrence<bf16>)
 KERNEL(attention_float32, Attention, attention<float>)
 KERNEL(attention_bfloat16, Attention, attention<bf16>)

@@ -1,0 +1,80 @@
+"""Why a model cannot run, and what would. All of these come before its weights are fetched."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from batchgen.errors import JobError
+
+# Settings of PEFT with which an adapter is more than a change to the weights.
+_UNMERGEABLE = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def unsupported(kind: str, reason: str) -> JobError:
+    return JobError(
+        f"the architecture `{kind}` is not supported: {reason}. "
+        "Llama, Qwen, Gemma, Mistral, Phi, SmolLM and gpt-oss models work; docs/models.md has the list."
+    )
+
+
+def needs_trust(kind: str) -> JobError:
+    return JobError(
+        f"this `{kind}` model needs Python code of its own to run. "
+        "If you trust its publisher, set `model.trust_remote_code: true`, and pin `model.revision`."
+    )
+
+
+def refuse_quantized(raw: Mapping[str, Any]) -> None:
+    """gpt-oss is published only in MXFP4, which transformers unpacks."""
+    for section in (raw, raw.get("text_config") or {}):
+        settings = section.get("quantization_config") or section.get("quantization") or {}
+        method = settings.get("quant_method") or ("mlx" if "quantization" in section else "bitsandbytes")
+        if settings and (method, raw["model_type"]) != ("mxfp4", "gpt_oss"):
+            raise JobError(
+                f"this checkpoint is quantized with `{method}`, which is not supported. "
+                "Name the model's unquantized release; `model.quantize: int8` then makes it smaller."
+            )
+
+
+def refuse_non_generative(raw: Mapping[str, Any]) -> None:
+    kind, text = raw["model_type"], raw.get("text_config") or raw
+    if raw.get("is_encoder_decoder"):
+        raise unsupported(kind, "it is an encoder-decoder model")
+    if text.get("use_bidirectional_attention") in (True, "all") or text.get("is_causal") is False:
+        raise unsupported(kind, "this checkpoint attends in both directions, so it cannot write text")
+    for name in raw.get("architectures") or ():
+        if name.endswith(("Classification", "ForMaskedLM", "ForQuestionAnswering", "RewardModel")):
+            raise unsupported(name, "it scores text and does not write any")
+
+
+def refuse_unmergeable(settings: Mapping[str, Any]) -> None:
+    advice = "Merge it with PEFT's `merge_and_unload`, and name the saved folder as the model."
+    if (kind := settings.get("peft_type", "LORA")) != "LORA":
+        raise JobError(f"the adapter is of the type {kind}, and only LoRA can be merged here. {advice}")
+    used = [key for key in _UNMERGEABLE if settings.get(key)]
+    if str(settings.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+        used.append(f"init_lora_weights: {settings['init_lora_weights']}")
+    if used:
+        raise JobError(f"the adapter uses `{used[0]}`, which cannot be merged here. {advice}")
+
+
+def too_big(parameters: int, bytes_each: int, free: int, place: str) -> JobError:
+    smaller = [
+        setting
+        for size, setting in ((2, "`model.dtype: bfloat16`"), (1, "`model.quantize: int8`"))
+        if size < bytes_each and parameters * size <= free
+    ]
+    way_out = f"Set {smaller[0]}, or use" if smaller else "Use"
+    return JobError(
+        f"the model's {parameters / 1e9:.3g} billion weights need {parameters * bytes_each / 1e9:,.1f} GB, "
+        f"and {place} has {free / 1e9:,.1f} GB free. {way_out} a machine with more memory, or a model "
+        f"of under {free / bytes_each / 1e9:.3g} billion."
+    )
