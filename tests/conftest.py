@@ -1,9 +1,13 @@
 import logging
+import os
 
 import pytest
 
 from tests.support.jobs import ROOT, Project
 from tests.support.models import write_model
+
+if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,11 +1,14 @@
 """Builds a model and an engine that suit this machine."""
 
 import logging
+from functools import partial
 
 import torch
 
 from batchgen.engine.core import Engine
 from batchgen.engine.drafters import LookupDrafter, ModelDrafter
+from batchgen.engine.gpu.device import choose_device, default_dtype, why_no_gpu
+from batchgen.engine.gpu.sizing import gpu_room
 from batchgen.engine.kernels.builds import WITH_INT8_DOT
 from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.interface import Kernels
@@ -25,12 +28,16 @@ log = logging.getLogger(__name__)
 
 CACHE_SHARE_OF_FREE_MEMORY = 0.6  # the rest is for activations, DuckDB and other processes
 STEP_COST = 24  # on a CPU, reading the weights once takes about as long as computing this many tokens
+GPU_STEP_COST = 192  # the same from data sheets, as bf16 FLOP/s over bytes/s: 153 on an A100, 295 on an H100
 _TORCH_THREADS = torch.get_num_threads()
 
 
 def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
-    build = settings.native_build()
     name, _, quantize = precision.partition(" ")
+    device = choose_device(settings, quantized=bool(quantize))
+    if device.type != "cpu" or settings.kernels == "triton":
+        return _gpu_kernels(settings, device, name)
+    build = settings.native_build()
     if name == "auto":
         name = "bfloat16" if build == "avx512_bf16" else "float32"
     elif name == "float16":
@@ -52,30 +59,87 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
     return (ReferenceInt8Kernels if quantize else ReferenceKernels)(dtype)
 
 
+def _gpu_kernels(settings: EngineSettings, device: torch.device, precision: str) -> Kernels:
+    """On a CPU, Triton's interpreter stands in for the GPU."""
+    automatic = torch.float32 if device.type == "cpu" else default_dtype(device)
+    dtype = automatic if precision == "auto" else getattr(torch, precision)
+    if settings.kernels == "reference" or device.type == "mps":
+        return ReferenceKernels(dtype, device)
+    if device.type == "cuda" and dtype == torch.float32:
+        obstacle = "The Triton kernels are for bfloat16 and float16"
+    else:
+        try:
+            from batchgen.engine.kernels.triton.kernels import TritonKernels
+            from batchgen.engine.kernels.triton.launch import INTERPRETED
+        except Exception as error:  # a Triton that is too old fails in ways of its own
+            obstacle = f"Triton 3.6 or later cannot be loaded ({error})"
+        else:
+            if device.type == "cpu" and not INTERPRETED:
+                reason = "`engine.device` is cpu. Remove one" if settings.device == "cpu" else why_no_gpu()
+                raise JobError(
+                    f"`engine.kernels: triton` needs an NVIDIA GPU, but {reason}. "
+                    "To test those kernels on a CPU, very slowly, set TRITON_INTERPRET=1."
+                )
+            return TritonKernels(dtype, device)
+    if settings.kernels == "triton":
+        raise JobError(f"{obstacle}, so `engine.kernels: triton` cannot be used.")
+    log.warning("%s, so this run uses the much slower reference kernels on the GPU.", obstacle)
+    return ReferenceKernels(dtype, device)
+
+
 def use_threads(settings: EngineSettings) -> None:
     """torch counts the machine's cores, of which a container may have only a few."""
     torch.set_num_threads(settings.threads or min(_TORCH_THREADS, core_limit() or _TORCH_THREADS))
 
 
 def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
-    return build_model(source, choose_kernels(settings, precision))
+    kernels = choose_kernels(settings, precision)
+    if kernels.name != "triton":
+        return build_model(source, kernels)
+    from batchgen.engine.gpu.start import build_checked
+
+    return build_checked(partial(build_model, source), kernels, source.config.vocab_size)
 
 
 def start_engine(
     model: BuiltModel, settings: EngineSettings, demand: Demand, draft_model: BuiltModel | None = None
 ) -> Engine:
+    on_gpu = model.kernels.device.type != "cpu"
+    settings = settings.for_gpu() if model.kernels.device.type == "cuda" else settings
+    step_cost = GPU_STEP_COST if on_gpu else STEP_COST
     page_bytes = PAGE_SIZE * sum(each.cache_bytes_per_token for each in (model, draft_model) if each)
-    allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
     if settings.kv_cache is not None and settings.kv_cache < page_bytes:
         raise JobError(f"`engine.kv_cache` holds less than one page of {page_bytes:,} bytes. Try 2GB.")
-    num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
     limits = Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes)
+    if on_gpu:
+        trial = partial(_engine, model, step_cost=step_cost)
+        allowance, limits = gpu_room(model, limits, demand.pages(settings) * page_bytes, settings.kv_cache, trial)
+    else:
+        allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
+    num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
+    start = partial(_engine, limits=limits, step_cost=step_cost, graphs=settings.cuda_graphs)
     speculator = None
     if settings.speculate != "off":
         drafter: Drafter = LookupDrafter()
         if draft_model:
             # Between steps its pages lie idle, for as many sequences as are ever drafted for.
-            pool = PagePool(num_pages, max_idle=demand.idle_pages * STEP_COST // 4)
-            drafter = ModelDrafter(Engine(draft_model, pool, limits), draft_model.config.context_length)
-        speculator = Speculator(drafter, STEP_COST, always=settings.speculate == "always")
-    return Engine(model, PagePool(num_pages, demand.idle_pages), limits, speculator)
+            pool = PagePool(num_pages, max_idle=demand.idle_pages * step_cost // 4)
+            drafter = ModelDrafter(start(draft_model, pool), draft_model.config.context_length)
+        speculator = Speculator(drafter, step_cost, always=settings.speculate == "always")
+    return start(model, PagePool(num_pages, demand.idle_pages), speculator=speculator)
+
+
+def _engine(
+    model: BuiltModel,
+    pool: PagePool,
+    limits: Limits,
+    *,
+    step_cost: int,
+    graphs: bool = False,
+    speculator: Speculator | None = None,
+) -> Engine:
+    if model.kernels.name != "triton":
+        return Engine(model, pool, limits, speculator)
+    from batchgen.engine.gpu.start import triton_engine
+
+    return triton_engine(model, pool, limits, speculator, step_cost, graphs=graphs)

@@ -30,7 +30,7 @@ def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list
         union = np.unique(np.concatenate([few for _, few in narrow]))
         table = head(hidden[[row for row, _ in narrow]], torch.from_numpy(union)).numpy()
         for (row, few), logits in zip(narrow, table, strict=True):
-            chosen[row] = _among_few(logits[union.searchsorted(few)], few, choices[row])
+            chosen[row] = among_few(logits[union.searchsorted(few)], few, choices[row])
 
     for start in range(0, len(wide), FULL_HEAD_ROWS):
         rows = wide[start : start + FULL_HEAD_ROWS]
@@ -39,7 +39,7 @@ def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list
     return chosen
 
 
-def _among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
+def among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
     steered = logits if choice.bias is None else logits + choice.bias
     index = _pick(steered, choice)
     if not choice.record:

@@ -1,5 +1,6 @@
 """What a user may set about the engine, and what a plan tells it. Loads no torch."""
 
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,18 @@ Precision = str  # a DType, then " int8" if the matrices are quantized
 
 SPECULATION_MODES = ("auto", "always", "off")
 UNPLANNED_IDLE_TOKENS = 32_768
+GPU_DEFAULTS = {"max_batch_tokens": 8192, "max_sequences": 1024}
 
 
 class EngineSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    device: Literal["auto", "cpu"] = "auto"
+    device: str = "auto"
     kernels: Literal[
         "auto",
         "cpu",
         "reference",
+        "triton",
         "baseline",
         "neon_dot",
         "avx2",
@@ -39,8 +42,16 @@ class EngineSettings(BaseModel):
     max_batch_tokens: PositiveInt = 512
     max_sequences: PositiveInt = 192
     share_prefixes: bool = True
+    cuda_graphs: bool = True
     tensor_parallel: PositiveInt = 1
     speculate: str = Field(default="auto", min_length=1)  # one of SPECULATION_MODES, or a draft model
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", value):
+            raise ValueError("must be auto, cpu, cuda, mps, or one GPU such as cuda:1")
+        return value
 
     @field_validator("speculate", mode="before")
     @classmethod
@@ -54,10 +65,31 @@ class EngineSettings(BaseModel):
     def draft_model(self) -> str | None:
         return None if self.speculate in SPECULATION_MODES else self.speculate
 
+    @property
+    def names_cpu_kernels(self) -> bool:
+        return self.kernels not in ("auto", "reference", "triton")
+
+    def for_gpu(self) -> "EngineSettings":
+        """With a GPU's batch sizes wherever the job names none."""
+        unset = {name: value for name, value in GPU_DEFAULTS.items() if name not in self.model_fields_set}
+        return self.model_copy(update=unset)
+
+    def check_device(self, *, quantized: bool = False) -> None:
+        """Refuses what no machine could run."""
+        names_gpu = self.device not in ("auto", "cpu")
+        if names_gpu and self.names_cpu_kernels:
+            raise JobError(f"`engine.kernels: {self.kernels}` is for CPUs, but `engine.device` is {self.device}. Remove one.")
+        if self.device == "mps" and self.kernels == "triton":
+            raise JobError("`engine.kernels: triton` is for NVIDIA GPUs, but `engine.device` is mps. Remove one.")
+        if quantized and (names_gpu or self.kernels == "triton"):
+            other = f"device: {self.device}" if names_gpu else "kernels: triton"
+            raise JobError(f"`model.quantize: int8` is for CPUs, and cannot go with `engine.{other}`. Remove one.")
+
     def native_build(self) -> str | None:
-        """The compiled kernels to use, or None for the reference."""
+        """The compiled kernels to use on a CPU, or None for others."""
+        self.check_device()
         builds = usable_builds()
-        if self.kernels == "reference" or (self.kernels == "auto" and not builds):
+        if self.kernels in ("reference", "triton") or (self.kernels == "auto" and not builds):
             return None
         if not builds:
             raise JobError("the native kernels are not built. Install a C++ compiler and reinstall batchgen.")

@@ -1,0 +1,87 @@
+"""The self-check of the whole Triton path: its kernels, its sampler and a captured graph."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchgen.engine.batch import Batch
+from batchgen.engine.gpu.graphs import Graphs
+from batchgen.engine.gpu.launcher import Launcher
+from batchgen.engine.kernels import selfcheck
+from batchgen.engine.kernels.interface import Heads, PagedAttention
+from batchgen.engine.kernels.reference import ReferenceKernels
+from batchgen.engine.kernels.selfcheck import CHECK_PAGES, TOLERANCES, Check, relative_error, run_check
+from batchgen.engine.kernels.triton.kernels import TritonKernels
+from batchgen.engine.kernels.triton.staging import batch_arrays
+from batchgen.engine.models.interface import on_device
+from batchgen.engine.request import Sampling
+from batchgen.engine.sampler import choose_tokens
+from batchgen.engine.sequence import Choice
+
+_SAMPLINGS = (Sampling(), Sampling(0.7), Sampling(1.0, top_k=5), Sampling(1.3, top_p=0.8, top_k=40))
+
+
+def check_triton(kernels: TritonKernels, layers: Iterable[Heads], vocab_size: int) -> Iterator[Check]:
+    """With a model's own shapes, the kernels that it checks are the very ones that the model will run."""
+    yield from selfcheck.check_kernels(kernels, ReferenceKernels(kernels.dtype, kernels.device), list(layers))
+    yield run_check("grammar mask and sampling", 1e-3, partial(_sampling, kernels, vocab_size))
+
+
+def check_graph(kernels: TritonKernels, heads: Heads) -> Check:
+    return run_check("CUDA graph", TOLERANCES[kernels.dtype], partial(_graph, kernels, heads))
+
+
+class _Table:
+    """A model whose states are its logits."""
+
+    def __init__(self, table: Tensor) -> None:
+        self._table = table
+
+    def forward(self, batch: Batch, cache: None) -> Tensor:
+        return self._table
+
+    def logits(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        return hidden if tokens is None else hidden[:, tokens]
+
+
+def _sampling(kernels: TritonKernels, width: int) -> float:
+    """Through the upload and the download of a real step."""
+    random = np.random.default_rng(0)
+    bits = (random.random(width + -width % 32) < 0.5) & (np.arange(width + -width % 32) < width)
+    mask, few = np.packbits(bits, bitorder="little").view(np.uint32), bits.nonzero()[0][:3]
+    choices = [Choice(0, mask, None, None, sampling, 0.6, True) for sampling in _SAMPLINGS]
+    choices.append(Choice(0, mask, few, None, Sampling(), 0.0, True))
+    # Some tokens hold nearly all the weight, so that rounding cannot move a sample to the next token.
+    table = random.normal(size=(len(choices), width)).astype(np.float32)
+    table[:, random.integers(width, size=32)] += 30
+    logits = torch.from_numpy(table)
+
+    model = _Table(logits.to(kernels.device))
+    actual = Launcher(model, kernels, None, graph_rows=None)(selfcheck.sample_steps()[-1], choices)()
+    errors = []
+    for (token, decision), (right, expected) in zip(actual, choose_tokens(model.logits, logits, choices), strict=True):
+        assert decision and expected
+        errors += [float(token != right), abs(decision.probability - expected.probability)]
+    return float(np.max(errors))
+
+
+def _graph(kernels: TritonKernels, heads: Heads) -> float:
+    """One layer is captured on one step, and replayed on another with the same bucket."""
+    states, rotations = (x.to(kernels.device) for x in selfcheck.attention_inputs(heads, 8, kernels.dtype))
+
+    def forward(layer: PagedAttention, batch: Batch) -> Tensor:
+        return layer(states[batch.tokens], rotations[batch.tokens], batch, batch.choosers)
+
+    reference = ReferenceKernels(kernels.dtype, kernels.device)
+    own, other = (partial(forward, each.attention(heads, CHECK_PAGES)) for each in (kernels, reference))
+    graphs, errors = Graphs(own, kernels.device, 1, kernels.wanted_tiles), []
+    for chunks in ([([2], 0, 5), ([0], 0, 1)], [([0], 1, 4), ([1], 0, 2), ([2], 5, 7)]):
+        batch = selfcheck.sample_batch(chunks)
+        replayed = graphs.run(batch, batch_arrays(batch, kernels.plan(batch)))
+        if graphs.problem or replayed is None:
+            raise RuntimeError(graphs.problem)
+        errors.append(relative_error(replayed[0][: len(batch.choosers)], other(on_device(batch, kernels.device))))
+    return max(errors)

@@ -1,0 +1,77 @@
+"""Chooses a step's tokens without bringing a vocabulary of logits to the host.
+
+Where many tokens are allowed, a kernel masks and samples. Where few are, only their logits come back, and
+the host picks among them as it does on a CPU.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from batchgen.engine.kernels.triton.sampling import pick_tokens
+from batchgen.engine.request import Decision
+from batchgen.engine.sampler import Chosen, among_few
+from batchgen.engine.sequence import Choice
+
+Logits = Callable[[Tensor, Tensor | None], Tensor]
+
+FULL_HEAD_ROWS = 256  # enough to pay for reading the head's weights, and 256 MB of logits at the most
+
+
+class Choosing:
+    """`arrays` go up with the step, `launch` makes what comes down, and `read` makes sense of that."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self._choices = choices
+        self._narrow = {row: choice.few for row, choice in enumerate(choices) if choice.few is not None}
+        self._wide = [row for row, choice in enumerate(choices) if choice.few is None]
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays: dict[str, NDArray[Any]] = {}
+        if self._narrow:
+            lists = list(self._narrow.values())
+            union, columns = np.unique(np.concatenate(lists), return_inverse=True)
+            rows = np.repeat(np.arange(len(lists)), [len(few) for few in lists])
+            arrays["narrow"] = np.array(list(self._narrow), np.int64)
+            arrays["union"], arrays["cells"] = union.astype(np.int64), rows * len(union) + columns
+        if wide := [self._choices[row] for row in self._wide]:
+            # Rows in the same state of a grammar have the same array, which then goes up once.
+            masks = {id(choice.mask): choice.mask for choice in wide}
+            numbers = {key: number for number, key in enumerate(masks)}
+            arrays["wide"] = np.array(self._wide, np.int64)
+            arrays["masks"] = np.stack(list(masks.values())).view(np.int32)
+            arrays["mask_rows"] = np.array([numbers[id(choice.mask)] for choice in wide], np.int32)
+            arrays["settings"] = np.array([_settings(choice) for choice in wide], np.float32)
+        return arrays
+
+    def launch(self, logits: Logits, hidden: Tensor, uploaded: Mapping[str, Tensor]) -> Tensor:
+        """Float32: a token and its probability for each wide row, then the logits of the narrow rows."""
+        picked = torch.empty(len(self._wide), 2, dtype=torch.float32, device=hidden.device)
+        for start in range(0, len(self._wide), FULL_HEAD_ROWS):
+            some = slice(start, start + FULL_HEAD_ROWS)
+            table = logits(hidden[uploaded["wide"][some]], None)
+            pick_tokens(table, uploaded["masks"], uploaded["mask_rows"][some], uploaded["settings"][some], picked[some])
+        if not self._narrow:
+            return picked.flatten()
+        table = logits(hidden[uploaded["narrow"]], uploaded["union"])
+        return torch.cat([picked.flatten(), table.flatten()[uploaded["cells"]]])
+
+    def read(self, results: NDArray[np.float32]) -> list[Chosen]:
+        chosen: list[Chosen] = [(0, None)] * len(self._choices)
+        start = 2 * len(self._wide)
+        for row, (token, probability) in zip(self._wide, results[:start].reshape(-1, 2).tolist(), strict=True):
+            choice = self._choices[row]
+            chosen[row] = int(token), Decision(choice.position, probability) if choice.record else None
+        for row, few in self._narrow.items():
+            chosen[row] = among_few(results[start : start + len(few)], few, self._choices[row])
+            start += len(few)
+        return chosen
+
+
+def _settings(choice: Choice) -> tuple[float, ...]:
+    sampling = choice.sampling
+    return sampling.temperature, sampling.top_p, min(sampling.top_k or 0, 2**24), choice.uniform

@@ -1,0 +1,144 @@
+"""Engines that hand whole steps to a launcher. The second keeps the GPU busy while the host works.
+
+What a sequence computes next depends on its grammar's reply to its last choice. So two sets of sequences
+take turns: while the GPU runs one set's step, the host takes the other's choices, computes its masks and
+schedules its next step. Steps run in the order in which they were launched, so a step may share any page
+that an earlier one is still to write.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from batchgen.engine.batch import Batch
+from batchgen.engine.core import Engine, Model, _out_of_memory
+from batchgen.engine.pages import PagePool, pages_for
+from batchgen.engine.request import Completion
+from batchgen.engine.sampler import Chosen
+from batchgen.engine.scheduler import Limits, Step
+from batchgen.engine.sequence import Choice, Sequence
+from batchgen.engine.speculation import Speculator
+
+Pending = Callable[[], list[Chosen]]  # waits for a step
+Launch = Callable[[Batch, list[Choice]], Pending]
+
+
+@dataclass(frozen=True)
+class _Flight:
+    step: Step
+    choosers: set[Sequence]
+    wait: Pending
+
+
+class LaunchingEngine(Engine):
+    def __init__(
+        self,
+        model: Model,
+        pool: PagePool,
+        limits: Limits,
+        speculator: Speculator | None,
+        launch_for: Callable[[Any], Launch],
+    ) -> None:
+        """`launch_for` is given the cache."""
+        super().__init__(model, pool, limits, speculator)
+        self.launch = launch_for(self._cache)
+
+    def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
+        return self.launch(batch, choices)()
+
+
+class OverlappingEngine(LaunchingEngine):
+    """For models without recurrent layers."""
+
+    def __init__(
+        self,
+        model: Model,
+        pool: PagePool,
+        limits: Limits,
+        speculator: Speculator | None,
+        launch_for: Callable[[Any], Launch],
+        step_cost: int,
+    ) -> None:
+        """`step_cost` is a step's fixed cost, counted in tokens."""
+        super().__init__(model, pool, limits, speculator, launch_for)
+        self.overlapped_steps = 0
+        self._step_cost = step_cost
+        self._flight: _Flight | None = None
+
+    def step(self) -> list[Completion]:
+        """Launch a step, and return the requests that the one before it has finished."""
+        flight = self._flight
+        step = self._schedule_beside(flight.choosers) if flight and self._worth_overlapping(flight) else None
+        if step and step.chunks:
+            self.overlapped_steps += 1
+            self._take_off(step)
+        elif flight:
+            self._land(None)
+        elif (step := self._schedule_beside(set()) or self.scheduler.schedule()).chunks:
+            if self.speculator:
+                self.speculator.add_drafts(self.scheduler, step)
+            self._take_off(step)
+        finished, self._ready = self._ready, []
+        return finished
+
+    def cancel(self) -> None:
+        self._flight = None
+        super().cancel()
+
+    def _worth_overlapping(self, flight: _Flight) -> bool:
+        """A small step is better joined to the next than left to read all the weights by itself."""
+        if any(chunk.draft.tokens for chunk in flight.step.chunks):  # the speculator minds one step
+            return False
+        scheduler = self.scheduler
+        room = max(0, scheduler.limits.max_sequences - len(scheduler.running))
+        ready = chain(scheduler.running, islice(scheduler.waiting, room))
+        return sum(len(each.tokens) - each.num_computed for each in ready) >= self._step_cost
+
+    def _schedule_beside(self, away: set[Sequence]) -> Step | None:
+        """A step for up to half of the sequences and none of `away`, or None if pages are scarce.
+
+        The scheduler sees only those sequences, so it is not asked when it might have to preempt one.
+        """
+        scheduler = self.scheduler
+        everyone, limits = scheduler.running, scheduler.limits
+        half = max(-(-limits.max_sequences // 2), min(limits.max_sequences, self._step_cost))
+        present = [sequence for sequence in everyone if sequence not in away][:half]
+        needed = sum(max(0, pages_for(len(each.tokens)) - len(each.table)) for each in present)
+        if not present and scheduler.waiting:  # it admits a lone sequence without looking
+            needed = pages_for(len(scheduler.waiting[0].tokens)) + 1
+        if needed > scheduler.pool.num_available:
+            return None
+        most = min(half, len(present) + limits.max_sequences - len(everyone))
+        scheduler.running, scheduler.limits = list(present), replace(limits, max_sequences=most)
+        try:
+            return scheduler.schedule()
+        finally:
+            scheduler.running, scheduler.limits = everyone + scheduler.running[len(present) :], limits
+
+    def _take_off(self, step: Step) -> None:
+        chunks = [chunk for chunk in step.chunks if chunk.chooses]
+        choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
+        try:
+            wait = self.launch(Batch.of(step), choices)
+        except BaseException as error:
+            self._flight = None  # its sequences start again with the rest
+            self.scheduler.abandon(step)
+            if not _out_of_memory(error):
+                raise
+            self._shrink(step)
+            return
+        self.scheduler.complete(step)
+        self._land(_Flight(step, {chunk.sequence for chunk in chunks}, wait))
+
+    def _land(self, following: _Flight | None) -> None:
+        flight, self._flight = self._flight, following
+        if flight is None:
+            return
+        try:
+            chosen = flight.wait()
+        except BaseException:
+            self._flight = None
+            self.scheduler.abandon(Step())
+            raise
+        self._settle(flight.step, chosen)
