@@ -66,7 +66,7 @@ class Checkpoint:
         others = [
             file for name in (*OLDER_TOKENIZER_FILES, *CODE_FILES) for file in sorted(self.folder.glob(name))
         ]
-        digests = [_cached_digest(file) for file in (*self.weight_files(), *others)]
+        digests = [cached_digest(file) for file in (*self.weight_files(), *others)]
         return hashlib.sha256(json.dumps([small, digests]).encode()).hexdigest()
 
     def fetch(self, patterns: Sequence[str]) -> None:
@@ -211,7 +211,7 @@ def _mention_newer_revision(name: str, pinned: str) -> None:
             )
 
 
-def _cached_digest(file: Path) -> str:
+def cached_digest(file: Path) -> str:
     stat = file.stat()
     stamp = f"{file.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
     note = user_cache() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()

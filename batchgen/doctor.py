@@ -76,7 +76,8 @@ def diagnose(settings: EngineSettings, precision: Precision = "auto") -> Diagnos
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        return f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB, CUDA {torch.version.cuda}"
+        size = f"{card.total_memory / 1e9:.0f} GB"
+        return f"{card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
     return "Apple GPU" if device.type == "mps" else _processor()
 
 
@@ -91,7 +92,11 @@ def _checks(kernels: Kernels, *, quantized: bool) -> list[Check]:
     if isinstance(kernels, ReferenceKernels) and kernels.device.type == "cpu":
         return []
     # The reference on a GPU is itself compared with the reference on the CPU.
-    return list(check_kernels(kernels, (ReferenceInt8Kernels if quantized else ReferenceKernels)(kernels.dtype), layers))
+    return list(
+        check_kernels(
+            kernels, (ReferenceInt8Kernels if quantized else ReferenceKernels)(kernels.dtype), layers
+        )
+    )
 
 
 def _notes(settings: EngineSettings, kernels: Kernels) -> list[str]:

@@ -60,11 +60,13 @@ def start_local_engine(
             (each.identity, precision, settings.device, settings.kernels, settings.tensor_parallel)
             for each in models
         ]
-        for unwanted in _loaded.keys() - keys:
-            del _loaded[unwanted]
+        for key in list(_loaded):
+            if key not in keys or getattr(_loaded[key], "broken", False):
+                del _loaded[key]
         for key, each in zip(keys, models, strict=True):
-            if key not in _loaded:
-                _loaded[key] = loader.load_model(each.source, settings, precision)
+            if key not in _loaded:  # a draft model is small, and needs no shards
+                own = settings if each is model else settings.model_copy(update={"tensor_parallel": 1})
+                _loaded[key] = loader.load_model(each.source, own, precision)
         target, *draft = (_loaded[key] for key in keys)
         return loader.start_engine(target, settings, demand, *draft)
 

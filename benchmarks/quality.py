@@ -59,12 +59,16 @@ def auroc(trial: Trial) -> dict[str, Any]:
         "accuracy": _rounded(score.accuracy),
         "auroc": _rounded(score.auroc),
         "auroc_by_field": {name: _rounded(field.auroc) for name, field in score.fields.items()},
-        "kept_and_accuracy": {t.confidence: [_rounded(t.kept), _rounded(t.accuracy)] for t in score.thresholds},
+        "kept_and_accuracy": {
+            t.confidence: [_rounded(t.kept), _rounded(t.accuracy)] for t in score.thresholds
+        },
     }
 
 
 def calibration(trial: Trial) -> dict[str, Any]:
-    scores = {name: trial.score(f"calibrate={on}") for name, on in (("plain", "false"), ("calibrated", "true"))}
+    scores = {
+        name: trial.score(f"calibrate={on}") for name, on in (("plain", "false"), ("calibrated", "true"))
+    }
     return {
         name: {
             "accuracy": _rounded(score.accuracy),
@@ -76,7 +80,9 @@ def calibration(trial: Trial) -> dict[str, Any]:
 
 def cost(trial: Trial) -> dict[str, Any]:
     """The runs alternate, so that a drift in the machine's speed falls on both."""
-    pairs = [(trial.seconds("confidence=false"), trial.seconds("confidence=true")) for _ in range(trial.repeats)]
+    pairs = [
+        (trial.seconds("confidence=false"), trial.seconds("confidence=true")) for _ in range(trial.repeats)
+    ]
     return {
         "seconds_without_and_with": pairs,
         "speed_lost": _rounded(statistics.median(1 - plain / rated for plain, rated in pairs)),

@@ -2,7 +2,7 @@
 
 import click
 
-from batchgen.cli import eval, init, openai_batch, preview, report, sql
+from batchgen.cli import doctor, eval, init, openai_batch, preview, report, sql
 from batchgen.cli.plan import plan
 from batchgen.cli.run import run
 from batchgen.cli.upkeep import gc, status
@@ -25,5 +25,5 @@ def main() -> None:
 
 for command in (run, plan, status, gc):
     main.add_command(command)
-for module in (init, preview, eval, report, sql, openai_batch):
+for module in (init, preview, eval, report, sql, openai_batch, doctor):
     main.add_command(module.command)

@@ -18,7 +18,7 @@ def logging_to_stderr(*, as_json: bool, quiet: bool) -> Iterator[None]:
     handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.WARNING if quiet else logging.INFO)
-    with redirect_stderr(_AsWarnings()) if as_json else nullcontext():  # type: ignore[type-var]
+    with redirect_stderr(_AsWarnings()) if as_json else nullcontext():
         yield
 
 

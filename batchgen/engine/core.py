@@ -120,7 +120,7 @@ class Engine:
                 chosen = self._compute(Batch.of(step), choices)
         except BaseException as error:
             self.scheduler.abandon(step)
-            if not _out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self._shrink(step)
             return
@@ -173,7 +173,7 @@ class Engine:
         return f"it needs {len(sequence.tokens):,} tokens, and the whole KV cache holds {capacity:,}"
 
 
-def _out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)  # torch's CPU allocator

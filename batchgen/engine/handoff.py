@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.core import Engine
+from batchgen.engine.models.decoder import Cache
 from batchgen.engine.pages import PAGE_SIZE, Page, common_length, pages_for
 from batchgen.engine.request import Request
 from batchgen.errors import JobError
@@ -144,13 +145,14 @@ class Handoff:
 
 def _by_page(engine: Engine) -> list[Tensor]:
     """Views of every layer's keys and values, with the pages along the first axis."""
-    layers: list[Any] = getattr(engine._cache, "layers", [None])
-    if not all(isinstance(getattr(layer, "keys", None), Tensor) for layer in layers):
+    cache = engine._cache
+    if not isinstance(cache, Cache) or cache.recurrences:
         raise JobError(
             "`cluster.prefill_workers`: this model keeps more than pages of keys and values for a prompt, "
             "as hybrid models do, and only those can be moved. Remove it."
         )
     model: Any = engine.model
+    layers: list[Any] = list(cache.attention.values())
     # Each set of kernels has its own layout, in which the pages' axis is the one that grows with them.
     small, large = (model.kernels.attention(layers[0].heads, count) for count in (1, 2))
     views = []

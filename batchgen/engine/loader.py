@@ -1,6 +1,7 @@
 """Builds a model and an engine that suit this machine."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -21,6 +22,7 @@ from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.resources import core_limit, free_memory
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import Demand, EngineSettings, Precision
+from batchgen.engine.snapshots import states_within
 from batchgen.engine.speculation import Drafter, Speculator
 from batchgen.errors import JobError
 
@@ -89,16 +91,41 @@ def _gpu_kernels(settings: EngineSettings, device: torch.device, precision: str)
 
 def use_threads(settings: EngineSettings) -> None:
     """torch counts the machine's cores, of which a container may have only a few."""
-    torch.set_num_threads(settings.threads or min(_TORCH_THREADS, core_limit() or _TORCH_THREADS))
+    threads = settings.threads or min(_TORCH_THREADS, core_limit() or _TORCH_THREADS)
+    torch.set_num_threads(max(1, threads // settings.tensor_parallel))
 
 
 def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
-    kernels = choose_kernels(settings, precision)
+    kernels, build = choose_kernels(settings, precision), partial(_build, source, settings, precision)
     if kernels.name != "triton":
-        return build_model(source, kernels)
+        return build(kernels)
     from batchgen.engine.gpu.start import build_checked
 
-    return build_checked(partial(build_model, source), kernels, source.config.vocab_size)
+    return build_checked(build, kernels, source.config.vocab_size)
+
+
+def _build(
+    source: ModelSource, settings: EngineSettings, precision: Precision, kernels: Kernels
+) -> BuiltModel:
+    size, device = settings.tensor_parallel, kernels.device
+    if size == 1:
+        return build_model(source, kernels)
+    from batchgen.engine.models.sharded import ShardedModel
+
+    gpus = torch.cuda.device_count() - device.index if device.type == "cuda" else 1
+    if device.type != "cpu" and gpus < size:
+        raise JobError(f"`engine.tensor_parallel` needs {size} GPUs from {device} on, and there are {gpus}.")
+    if kernels.name.startswith("reference"):  # also when Triton has failed its check
+        settings = settings.model_copy(update={"kernels": "reference"})
+    return ShardedModel(source, size, kernels, partial(_kernels_of_shard, settings, precision, device))
+
+
+def _kernels_of_shard(
+    settings: EngineSettings, precision: Precision, first: torch.device, rank: int
+) -> Kernels:
+    use_threads(settings)
+    device = f"cuda:{first.index + rank}" if first.type == "cuda" else "cpu"
+    return choose_kernels(settings.model_copy(update={"device": device}), precision)
 
 
 def start_engine(
@@ -110,16 +137,22 @@ def start_engine(
     page_bytes = PAGE_SIZE * sum(each.cache_bytes_per_token for each in (model, draft_model) if each)
     if settings.kv_cache is not None and settings.kv_cache < page_bytes:
         raise JobError(f"`engine.kv_cache` holds less than one page of {page_bytes:,} bytes. Try 2GB.")
+    if draft_model and model.state_bytes:
+        raise JobError("`engine.speculate`: a hybrid model cannot take back a wrong guess. Remove it.")
     limits = Limits(settings.max_batch_tokens, settings.max_sequences, settings.share_prefixes)
     if on_gpu:
         trial = partial(_engine, model, step_cost=step_cost)
-        allowance, limits = gpu_room(model, limits, demand.pages(settings) * page_bytes, settings.kv_cache, trial)
+        wanted = demand.pages(settings) * page_bytes + 2 * limits.max_sequences * model.state_bytes
+        allowance, limits = gpu_room(model, limits, wanted, settings.kv_cache, trial)
     else:
         allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
+    if model.state_bytes:
+        states = states_within(allowance, model.state_bytes, min(demand.requests, limits.max_sequences))
+        limits, allowance = replace(limits, num_states=states), allowance - states * model.state_bytes
     num_pages = max(1, min(demand.pages(settings), allowance // page_bytes))
     start = partial(_engine, limits=limits, step_cost=step_cost, graphs=settings.cuda_graphs)
     speculator = None
-    if settings.speculate != "off":
+    if settings.speculate != "off" and not model.state_bytes:
         drafter: Drafter = LookupDrafter()
         if draft_model:
             # Between steps its pages lie idle, for as many sequences as are ever drafted for.

@@ -78,12 +78,17 @@ class EngineSettings(BaseModel):
         """Refuses what no machine could run."""
         names_gpu = self.device not in ("auto", "cpu")
         if names_gpu and self.names_cpu_kernels:
-            raise JobError(f"`engine.kernels: {self.kernels}` is for CPUs, but `engine.device` is {self.device}. Remove one.")
+            raise JobError(
+                f"`engine.kernels: {self.kernels}` is for CPUs, but `engine.device` is {self.device}. "
+                "Remove one."
+            )
         if self.device == "mps" and self.kernels == "triton":
-            raise JobError("`engine.kernels: triton` is for NVIDIA GPUs, but `engine.device` is mps. Remove one.")
+            raise JobError(
+                "`engine.kernels: triton` is for NVIDIA GPUs, but `engine.device` is mps. Remove one."
+            )
         if quantized and (names_gpu or self.kernels == "triton"):
             other = f"device: {self.device}" if names_gpu else "kernels: triton"
-            raise JobError(f"`model.quantize: int8` is for CPUs, and cannot go with `engine.{other}`. Remove one.")
+            raise JobError(f"`model.quantize: int8` is for CPUs, and excludes `engine.{other}`. Remove one.")
 
     def native_build(self) -> str | None:
         """The compiled kernels to use on a CPU, or None for others."""

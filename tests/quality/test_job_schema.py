@@ -63,4 +63,5 @@ def test_it_agrees_with_the_job_loader(text, valid):
     if valid:
         Job.parse(values)
     else:
-        pytest.raises(JobError, Job.parse, values)
+        with pytest.raises(JobError):
+            Job.parse(values)

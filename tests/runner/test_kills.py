@@ -73,7 +73,8 @@ def test_twenty_kills_end_in_the_output_of_an_undisturbed_run(tmp_path, smol):
         assert table.equals(previous) or table["id"].to_pylist() == list(range(40_000 + count))
         for row in table.slice(0, count).to_pylist():
             assert (row["wet"], row["word"]) == expected[row["text"]]
-        assert (now := AnswerStore(killed.state).stats().answers) >= stored
+        now = AnswerStore(killed.state).stats().answers
+        assert now >= stored
         stored = now
 
     done = grow(killed, len(texts)).command("run", "--json")

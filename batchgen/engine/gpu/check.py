@@ -62,7 +62,9 @@ def _sampling(kernels: TritonKernels, width: int) -> float:
     model = _Table(logits.to(kernels.device))
     actual = Launcher(model, kernels, None, graph_rows=None)(selfcheck.sample_steps()[-1], choices)()
     errors = []
-    for (token, decision), (right, expected) in zip(actual, choose_tokens(model.logits, logits, choices), strict=True):
+    for (token, decision), (right, expected) in zip(
+        actual, choose_tokens(model.logits, logits, choices), strict=True
+    ):
         assert decision and expected
         errors += [float(token != right), abs(decision.probability - expected.probability)]
     return float(np.max(errors))
@@ -83,5 +85,7 @@ def _graph(kernels: TritonKernels, heads: Heads) -> float:
         replayed = graphs.run(batch, batch_arrays(batch, kernels.plan(batch)))
         if graphs.problem or replayed is None:
             raise RuntimeError(graphs.problem)
-        errors.append(relative_error(replayed[0][: len(batch.choosers)], other(on_device(batch, kernels.device))))
+        errors.append(
+            relative_error(replayed[0][: len(batch.choosers)], other(on_device(batch, kernels.device)))
+        )
     return max(errors)

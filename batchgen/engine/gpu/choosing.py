@@ -54,7 +54,13 @@ class Choosing:
         for start in range(0, len(self._wide), FULL_HEAD_ROWS):
             some = slice(start, start + FULL_HEAD_ROWS)
             table = logits(hidden[uploaded["wide"][some]], None)
-            pick_tokens(table, uploaded["masks"], uploaded["mask_rows"][some], uploaded["settings"][some], picked[some])
+            pick_tokens(
+                table,
+                uploaded["masks"],
+                uploaded["mask_rows"][some],
+                uploaded["settings"][some],
+                picked[some],
+            )
         if not self._narrow:
             return picked.flatten()
         table = logits(hidden[uploaded["narrow"]], uploaded["union"])
@@ -63,7 +69,9 @@ class Choosing:
     def read(self, results: NDArray[np.float32]) -> list[Chosen]:
         chosen: list[Chosen] = [(0, None)] * len(self._choices)
         start = 2 * len(self._wide)
-        for row, (token, probability) in zip(self._wide, results[:start].reshape(-1, 2).tolist(), strict=True):
+        for row, (token, probability) in zip(
+            self._wide, results[:start].reshape(-1, 2).tolist(), strict=True
+        ):
             choice = self._choices[row]
             chosen[row] = int(token), Decision(choice.position, probability) if choice.record else None
         for row, few in self._narrow.items():

@@ -22,7 +22,9 @@ def choose_device(settings: EngineSettings, *, quantized: bool = False) -> torch
         if settings.names_cpu_kernels or not torch.cuda.is_available():
             return CPU
         if quantized:
-            log.warning("`quantize: int8` is for CPUs, so this run leaves the GPU idle. Remove it to use the GPU.")
+            log.warning(
+                "`quantize: int8` is for CPUs, so this run leaves the GPU idle. Remove it to use the GPU."
+            )
             return CPU
     elif kind == "cpu":
         return CPU

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.core import Engine, Model, _out_of_memory
+from batchgen.engine.core import Engine, Model, is_out_of_memory
 from batchgen.engine.pages import PagePool, pages_for
 from batchgen.engine.request import Completion
 from batchgen.engine.sampler import Chosen
@@ -124,7 +124,7 @@ class OverlappingEngine(LaunchingEngine):
         except BaseException as error:
             self._flight = None  # its sequences start again with the rest
             self.scheduler.abandon(step)
-            if not _out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self._shrink(step)
             return

@@ -87,7 +87,9 @@ class Graphs:
             "slot_copies": (tokens // 8 + 8, -1),
             "tiles": (rows + tokens // 4 + self._wanted_tiles, 0),
         }
-        if parts > self._most_parts(tokens) or any(len(arrays[name]) > size for name, (size, _) in shapes.items()):
+        if parts > self._most_parts(tokens) or any(
+            len(arrays[name]) > size for name, (size, _) in shapes.items()
+        ):
             return None
         padded = {}
         for name, (size, filling) in shapes.items():

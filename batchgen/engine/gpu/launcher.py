@@ -30,7 +30,9 @@ class DeviceModel(Protocol):
 
 
 class Launcher:
-    def __init__(self, model: DeviceModel, kernels: TritonKernels, cache: Any, *, graph_rows: int | None) -> None:
+    def __init__(
+        self, model: DeviceModel, kernels: TritonKernels, cache: Any, *, graph_rows: int | None
+    ) -> None:
         """`graph_rows` is the most sequences in a step, or None if the model cannot be captured."""
         self._kernels, self._logits = kernels, model.logits
         self._forward = partial(model.forward, cache=cache)

@@ -13,6 +13,7 @@ from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
+from batchgen.engine.snapshots import states_within
 from batchgen.errors import JobError
 
 TRIAL_SEQUENCES = 256
@@ -21,7 +22,11 @@ STEP_MARGIN = 2  # a step with shared prefixes has up to three times the trial's
 
 
 def gpu_room(
-    model: BuiltModel, limits: Limits, wanted: int, allowed: int | None, start: Callable[[PagePool, Limits], Engine]
+    model: BuiltModel,
+    limits: Limits,
+    wanted: int,
+    allowed: int | None,
+    start: Callable[[PagePool, Limits], Engine],
 ) -> tuple[int, Limits]:
     """The bytes that the cache may have, and `limits`, lowered if the largest step does not fit.
 
@@ -42,6 +47,7 @@ def gpu_room(
     affordable = free // 2 // (PAGE_SIZE * model.cache_bytes_per_token)
     pool = PagePool(max(1, min(count * (pages_for(length) + 1), affordable)))
     trial = replace(limits, max_sequences=2 * count, share_prefixes=False)  # a step may take only half
+    trial = replace(trial, num_states=states_within(free // 4, model.state_bytes, count))
     step_bytes, reached = _trial(start(pool, trial), device, [[0] * length] * count, model.config.vocab_size)
     if reached.max_batch_tokens < limits.max_batch_tokens:
         size = reached.max_batch_tokens

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-
 from batchgen.engine.core import Engine
 from batchgen.engine.gpu.check import check_graph, check_triton
 from batchgen.engine.gpu.device import free_on
@@ -37,7 +36,9 @@ def build_checked(build: Callable[[Kernels], BuiltModel], kernels: Kernels, voca
         if not kernels.layers or not (problem := _first_problem(kernels, vocab_size)):
             raise
     else:
-        problem = _first_problem(kernels, vocab_size) or run_check("a first step", 0, partial(_try, model)).problem
+        problem = (
+            _first_problem(kernels, vocab_size) or run_check("a first step", 0, partial(_try, model)).problem
+        )
         if not problem:
             return model
     log.warning(
@@ -52,15 +53,25 @@ def build_checked(build: Callable[[Kernels], BuiltModel], kernels: Kernels, voca
 
 
 def triton_engine(
-    model: BuiltModel, pool: PagePool, limits: Limits, speculator: Speculator | None, step_cost: int, *, graphs: bool
+    model: BuiltModel,
+    pool: PagePool,
+    limits: Limits,
+    speculator: Speculator | None,
+    step_cost: int,
+    *,
+    graphs: bool,
 ) -> Engine:
     kernels = model.kernels
     if not isinstance(kernels, TritonKernels) or not isinstance(model, DeviceModel):
         return Engine(model, pool, limits, speculator)
-    if _is_recurrent(model):
-        return LaunchingEngine(model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=None))
+    if model.state_bytes:
+        return LaunchingEngine(
+            model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=None)
+        )
     rows = limits.max_sequences if graphs and _can_capture(model, kernels) else None
-    return OverlappingEngine(model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=rows), step_cost)
+    return OverlappingEngine(
+        model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=rows), step_cost
+    )
 
 
 def _first_problem(kernels: TritonKernels, vocab_size: int) -> str | None:
@@ -69,16 +80,12 @@ def _first_problem(kernels: TritonKernels, vocab_size: int) -> str | None:
 
 
 def _can_capture(model: BuiltModel, kernels: TritonKernels) -> bool:
-    if not isinstance(model, Decoder) or _is_recurrent(model):  # the others read tensors on the host
+    if not isinstance(model, Decoder):  # the others read tensors on the host
         return False
     check = check_graph(kernels, next(iter(kernels.layers.values())))
     if not check.passed:
         log.warning(WITHOUT_GRAPHS, check.problem)
     return check.passed
-
-
-def _is_recurrent(model: BuiltModel) -> bool:
-    return bool(getattr(model, "state_bytes", 0))
 
 
 def _try(model: BuiltModel) -> float:

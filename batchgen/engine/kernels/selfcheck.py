@@ -37,7 +37,9 @@ class Check:
     def problem(self) -> str | None:
         if self.passed:
             return None
-        return f"{self.name}: {self.failure or f'off by {self.error:.2g}, where {self.tolerance:g} is allowed'}"
+        return (
+            f"{self.name}: {self.failure or f'off by {self.error:.2g}, where {self.tolerance:g} is allowed'}"
+        )
 
 
 def run_check(name: str, tolerance: float, measure: Callable[[], float]) -> Check:
@@ -61,7 +63,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return torch.inf
     differences = (actual.float() - expected.float()).abs().amax(-1)
-    return float((differences / expected.float().abs().amax(-1).clamp(min=1e-3)).nan_to_num(torch.inf, torch.inf).max())
+    return float(
+        (differences / expected.float().abs().amax(-1).clamp(min=1e-3)).nan_to_num(torch.inf, torch.inf).max()
+    )
 
 
 def typical_layers() -> list[Heads]:
@@ -123,7 +127,9 @@ class _Pair:
 
     def gates(self) -> float:
         x = self._noise(5, 2 * _WIDTH) * 2
-        return self._compare(lambda each, x: torch.cat([each.gate(x, name) for name in get_args(Activation)]), x)
+        return self._compare(
+            lambda each, x: torch.cat([each.gate(x, name) for name in get_args(Activation)]), x
+        )
 
     def attention(self, heads: Heads) -> float:
         layers = {each: each.attention(heads, CHECK_PAGES) for each in self._both}
@@ -153,7 +159,9 @@ def attention_inputs(heads: Heads, tokens: int, dtype: torch.dtype) -> tuple[Ten
     return qkv.to(dtype), torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def sample_batch(chunks: list[tuple[list[int], int, int]], copies: Sequence[tuple[int, int, int]] = ()) -> Batch:
+def sample_batch(
+    chunks: list[tuple[list[int], int, int]], copies: Sequence[tuple[int, int, int]] = ()
+) -> Batch:
     """Each chunk is a page table and a range of positions. Its last tokens choose."""
     positions = [position for _, start, stop in chunks for position in range(start, stop)]
     owners = [owner for owner, (_, start, stop) in enumerate(chunks) for _ in range(start, stop)]
@@ -162,7 +170,9 @@ def sample_batch(chunks: list[tuple[list[int], int, int]], copies: Sequence[tupl
     choosers = [index for index, owner in enumerate(owners) if chunks[owner][2] - positions[index] <= 4]
     ints = partial(torch.tensor, dtype=torch.int32)
     tokens = ints(positions) % 7
-    return Batch(tokens, ints(positions), ints(owners), ints(tables), ints(copies).view(-1, 3), ints(choosers))
+    return Batch(
+        tokens, ints(positions), ints(owners), ints(tables), ints(copies).view(-1, 3), ints(choosers)
+    )
 
 
 def _describe(heads: Heads) -> str:

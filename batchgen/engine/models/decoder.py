@@ -15,6 +15,7 @@ from batchgen.engine.models.delta import DeltaMixer
 from batchgen.engine.models.interface import on_device
 from batchgen.engine.models.layers import Attention, LayerLoader
 from batchgen.engine.models.rotary import rotation_table
+from batchgen.engine.models.shard import WHOLE, Shard
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.pages import PAGE_SIZE
 
@@ -27,12 +28,14 @@ class Cache:
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels) -> None:
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, kernels: Kernels, shard: Shard = WHOLE
+    ) -> None:
         self.config = config
         self.kernels = kernels
         self.kernels_name = kernels.name
         self.precision = str(kernels.dtype).removeprefix("torch.")
-        loader = LayerLoader(config, weights, kernels)
+        loader = LayerLoader(config, weights, kernels, shard)
         self._embedding, self._head = loader.embedding_and_head()
         self._layers = [loader.layer(number) for number in range(config.num_layers)]
         self._final_norm = loader.norm("norm", config.hidden_size)

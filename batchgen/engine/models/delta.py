@@ -7,6 +7,7 @@ from torch import Tensor
 
 from batchgen.engine.kernels.interface import DeltaRule, Kernels, Linear
 from batchgen.engine.models.config import DeltaConfig
+from batchgen.engine.models.shard import WHOLE, Shard
 from batchgen.engine.models.weights import Weights
 
 
@@ -17,7 +18,9 @@ class DeltaMixer:
     out: Linear
 
 
-def load_delta_mixer(config: DeltaConfig, weights: Weights, name: str, kernels: Kernels) -> DeltaMixer:
+def load_delta_mixer(
+    config: DeltaConfig, weights: Weights, name: str, kernels: Kernels, shard: Shard = WHOLE
+) -> DeltaMixer:
     heads, values = config.value_heads, config.value_heads * config.value_dim
     channels = 2 * config.key_heads * config.key_dim + values
 
@@ -35,16 +38,20 @@ def load_delta_mixer(config: DeltaConfig, weights: Weights, name: str, kernels: 
         )
     else:
         parts = [matrix("qkv", channels), matrix("z", values), matrix("b", heads), matrix("a", heads)]
+    units, own = config.key_heads, len(shard.share(config.key_heads))
+    convolved = (*[units * config.key_dim] * 2, values)
+    convolution = shard.cut(small("conv1d.weight", channels, 1, config.taps)[:, 0], units, *convolved)
     rule = DeltaRule(
-        *(config.key_heads, heads, config.key_dim, config.value_dim),
-        convolution=small("conv1d.weight", channels, 1, config.taps)[:, 0].T.contiguous(),
-        decay_rate=small("A_log", heads).exp(),
-        decay_bias=small("dt_bias", heads),
+        *(own, heads // units * own, config.key_dim, config.value_dim),
+        convolution=convolution.T.contiguous(),
+        decay_rate=shard.cut(small("A_log", heads), units).exp(),
+        decay_bias=shard.cut(small("dt_bias", heads), units),
         norm=small("norm.weight", config.value_dim),
         epsilon=config.norm_epsilon,
     )
+    inputs = kernels.linear(shard.cut(torch.cat(parts), units, *convolved, values, heads, heads), None)
     out = weights.get(f"{name}.out_proj.weight", config.hidden_size, values)
-    return DeltaMixer(kernels.linear(torch.cat(parts), None), rule, kernels.linear(out, None))
+    return DeltaMixer(inputs, rule, shard.second_matrix(kernels, (out, None), units))
 
 
 def _ungroup(matrix: Tensor, sizes: list[int]) -> list[Tensor]:

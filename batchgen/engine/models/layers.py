@@ -8,6 +8,7 @@ from torch import Tensor
 from batchgen.engine.kernels.interface import HeadNorm, Heads, Kernels, Linear, OutputHead
 from batchgen.engine.models.config import DecoderConfig, LayerConfig
 from batchgen.engine.models.delta import DeltaMixer, load_delta_mixer
+from batchgen.engine.models.shard import Matrix, Shard, mlp_units
 from batchgen.engine.models.weights import Weights
 from batchgen.errors import JobError
 
@@ -33,7 +34,8 @@ class Layer:
 
 
 class LayerLoader:
-    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: DecoderConfig, weights: Weights, kernels: Kernels, shard: Shard) -> None:
+        self._shard = shard
         self._config = config
         self._weights = weights
         self._kernels = kernels
@@ -49,21 +51,22 @@ class LayerLoader:
             if tied and not weights.adapter:
                 return embedding, kernels.output_head(embedding)
         head = weights.get("lm_head.weight", *shape, stored_as="embed_tokens.weight" if tied else None)
-        return embedding, kernels.output_head(head)
+        return embedding, kernels.output_head(head[:1] if self._shard.rank else head)  # the first chooses
 
     def layer(self, number: int) -> Layer:
         config, layer, name = self._config, self._config.layers[number], f"layers.{number}"
-        hidden, inner = config.hidden_size, config.intermediate_size
+        hidden, inner, units = config.hidden_size, config.intermediate_size, mlp_units(config)
+        kernels, shard = self._kernels, self._shard
         mixer: Attention | DeltaMixer
         if layer.delta:
-            mixer = load_delta_mixer(layer.delta, self._weights, f"{name}.linear_attn", self._kernels)
+            mixer = load_delta_mixer(layer.delta, self._weights, f"{name}.linear_attn", kernels, shard)
         else:
             mixer = self._attention(f"{name}.self_attn", layer)
         if f"{name}.mlp.gate_up_proj.weight" in self._weights:
             gate_up = self._stacked(f"{name}.mlp", hidden, gate_up_proj=2 * inner)
         else:
             gate_up = self._stacked(f"{name}.mlp", hidden, gate_proj=inner, up_proj=inner)
-        down = self._kernels.linear(*self._stacked(f"{name}.mlp", inner, down_proj=hidden))
+        down = shard.second_matrix(kernels, self._stacked(f"{name}.mlp", inner, down_proj=hidden), units)
         mlp_norm = f"{name}.post_attention_layernorm"
         if config.output_norms:
             mixer = replace(mixer, out=self._normalised(mixer.out, mlp_norm))
@@ -73,7 +76,7 @@ class LayerLoader:
             mixer_norm=self.norm(f"{name}.input_layernorm", hidden),
             mixer=mixer,
             mlp_norm=self.norm(mlp_norm, hidden),
-            gate_up=self._kernels.linear(*gate_up),
+            gate_up=kernels.linear(*shard.first_matrix(gate_up, units, inner, inner)),
             down=down,
         )
 
@@ -94,28 +97,33 @@ class LayerLoader:
             self._weights.adapter.refuse_leftovers(apart_from=OTHER_MODALITIES)
 
     def _attention(self, name: str, layer: LayerConfig) -> Attention:
-        config, linear, hidden = self._config, self._kernels.linear, self._config.hidden_size
+        config, kernels, shard = self._config, self._kernels, self._shard
+        hidden, units = config.hidden_size, config.num_kv_heads
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         gate = norm = None
         if f"{name}.qkv_proj.weight" in self._weights:
-            qkv = linear(*self._stacked(name, hidden, qkv_proj=queries + 2 * keys))
+            matrix = self._stacked(name, hidden, qkv_proj=queries + 2 * keys)
         elif config.gated_attention:
             weight, bias = self._stacked(name, hidden, q_proj=2 * queries, k_proj=keys, v_proj=keys)
             rows = torch.arange(len(weight))  # each head's queries are followed by its gates
             is_gate = (rows < 2 * queries) & (rows // config.head_dim % 2 == 1)
-            qkv, gate = (
-                linear(weight[own], bias if bias is None else bias[own]) for own in (~is_gate, is_gate)
+            matrix, gates = (
+                (weight[own], bias if bias is None else bias[own]) for own in (~is_gate, is_gate)
             )
+            gate = kernels.linear(*shard.first_matrix(gates, units))
         else:
-            qkv = linear(*self._stacked(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys))
+            matrix = self._stacked(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys)
+        qkv = kernels.linear(*shard.first_matrix(matrix, units, queries, keys, keys))
+        out = shard.second_matrix(kernels, self._stacked(name, queries, o_proj=hidden), units)
         if config.head_norms:
             query, key = (self.norm(f"{name}.{part}", config.head_dim) for part in ("q_norm", "k_norm"))
             norm = HeadNorm(query, key, config.norm_epsilon)
-        shape = (config.num_heads, config.num_kv_heads, config.head_dim)
+        own = len(shard.share(units))
+        shape = (config.num_heads // units * own, own, config.head_dim)
         heads = Heads(*shape, config.attention_scale, layer.window, config.attention_softcap, norm)
-        return Attention(qkv, heads, layer.rope, gate, linear(*self._stacked(name, queries, o_proj=hidden)))
+        return Attention(qkv, heads, layer.rope, gate, out)
 
-    def _stacked(self, block: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
+    def _stacked(self, block: str, inputs: int, **outputs: int) -> Matrix:
         """One weight and bias for several matrices that have the same input."""
         weights, parts = self._weights, {f"{block}.{name}": size for name, size in outputs.items()}
         weight = torch.cat([weights.get(f"{part}.weight", size, inputs) for part, size in parts.items()])

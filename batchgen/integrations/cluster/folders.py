@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchgen.checkpoint import _cached_digest
+from batchgen.checkpoint import cached_digest
 from batchgen.errors import BatchgenError
 from batchgen.locations import user_cache
 
@@ -26,7 +26,7 @@ class Folder:
     @classmethod
     def of(cls, path: Path) -> "Folder":
         files = sorted(file for file in path.iterdir() if file.suffix in _MODEL_FILES and file.is_file())
-        return cls(path.absolute(), tuple((file.name, _cached_digest(file)) for file in files))
+        return cls(path.absolute(), tuple((file.name, cached_digest(file)) for file in files))
 
     def chunks(self) -> Iterator[tuple[str, bytes]]:
         for name, _ in self.files:
@@ -45,7 +45,7 @@ class Folder:
 
     def is_at(self, path: Path) -> bool:
         try:
-            return all(_cached_digest(path / name) == digest for name, digest in self.files)
+            return all(cached_digest(path / name) == digest for name, digest in self.files)
         except OSError:
             return False
 

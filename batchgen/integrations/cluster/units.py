@@ -34,7 +34,7 @@ def measured(prompts: Iterable[Prompt]) -> Iterator[Item]:
 
 
 def cheapest_cut(items: Sequence[Item], low: int, high: int, ideal: int) -> int:
-    """The index from `low` to `high` before which the least is shared, and of those the nearest to `ideal`."""
+    """The index from `low` to `high` before which the least is shared, and then the nearest to `ideal`."""
     if high >= len(items):
         return len(items)
     return min(range(low, high + 1), key=lambda index: (items[index].shared, abs(index - ideal)))

@@ -38,7 +38,9 @@ def rotate_and_store(
     place = (slot * KEY_HEADS + key_head) * DIM + dims
     kept = inside & (place >= 0)  # the slot of padding is -1
     head = row + (QUERY_HEADS + key_head) * DIM
-    tl.store(keys + place, _prepared(head, dims, inside, key_norm, rotation, token, epsilon, DIM, ROTARY), kept)
+    tl.store(
+        keys + place, _prepared(head, dims, inside, key_norm, rotation, token, epsilon, DIM, ROTARY), kept
+    )
     tl.store(values + place, tl.load(head + KEY_HEADS * DIM + dims, inside), kept)
 
 

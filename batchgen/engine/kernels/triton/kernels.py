@@ -31,7 +31,9 @@ class TritonKernels(ReferenceKernels):
         self.layers: dict[tuple[Any, ...], Heads] = {}  # one of each kind of attention that it has built
         self.wanted_tiles = _INTERPRETER_TILES
         if self.device.type == "cuda":  # with 4 key heads or more, two programs for each multiprocessor
-            self.wanted_tiles = max(1, torch.cuda.get_device_properties(self.device).multi_processor_count // 2)
+            self.wanted_tiles = max(
+                1, torch.cuda.get_device_properties(self.device).multi_processor_count // 2
+            )
         self._last: tuple[Batch, PlannedBatch] | None = None
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
@@ -57,7 +59,9 @@ class TritonKernels(ReferenceKernels):
             return batch
         last = self._last
         if last is None or last[0] is not batch:
-            moved: dict[str, Any] = {name: x.cpu() for name, x in vars(batch).items() if isinstance(x, Tensor)}
+            moved: dict[str, Any] = {
+                name: x.cpu() for name, x in vars(batch).items() if isinstance(x, Tensor)
+            }
             on_host = replace(batch, **moved)
             plan = self.plan(on_host)
             tensors = upload(batch_arrays(on_host, plan), self.device)

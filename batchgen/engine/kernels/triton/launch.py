@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any) -> None:
+def launch(kernel: Any, /, *grid_and_arguments: Any, **constants: Any) -> None:
+    grid, first, *rest = grid_and_arguments
     if all(grid):
         with torch.cuda.device_of(first):  # Triton launches on the calling thread's current GPU
             kernel[grid](first, *rest, **constants)

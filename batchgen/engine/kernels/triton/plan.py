@@ -98,7 +98,9 @@ def _common_pages(tables: Ints, pages_behind: Ints) -> list[int]:
     return common
 
 
-def _spans(common: list[int], sizes: list[int], lengths: list[int], done: _Span, level: int) -> Iterator[_Span]:
+def _spans(
+    common: list[int], sizes: list[int], lengths: list[int], done: _Span, level: int
+) -> Iterator[_Span]:
     """Covers the keys that are left to the sequences of `done`."""
     pending = [(done.first, done.last, done.stop // PAGE_SIZE)]
     while pending:

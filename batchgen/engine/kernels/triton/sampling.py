@@ -36,7 +36,11 @@ def _pick(logits, masks, mask_rows, settings, out, WIDTH: tl.constexpr, BLOCK: t
     mask = masks + tl.load(mask_rows + row).to(tl.int64) * ((WIDTH + 31) // 32)
 
     # Even where every logit is NaN or -inf, the token is one that the mask allows.
-    peak, token, mass = tl.full([], float("-inf"), tl.float32), tl.full([], WIDTH, tl.int32), tl.zeros([], tl.float32)
+    peak, token, mass = (
+        tl.full([], float("-inf"), tl.float32),
+        tl.full([], WIDTH, tl.int32),
+        tl.zeros([], tl.float32),
+    )
     for start in range(0, WIDTH, BLOCK):
         ids, allowed, x = _block(logits, mask, start, WIDTH, BLOCK)
         top = tl.max(x)
