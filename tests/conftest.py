@@ -8,6 +8,8 @@ from tests.support.models import write_model
 
 if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread must not spin on another worker's core
 
 
 @pytest.fixture(scope="session", autouse=True)

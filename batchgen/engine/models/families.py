@@ -198,7 +198,7 @@ def _rope(raw: Raw, kind: str, head_dim: int) -> dict[str, Any]:
     rope.setdefault("rope_type", rope.get("type", "default"))
     if "long_factor" in rope:  # Phi-3 has also called it `su` and `yarn`
         rope["rope_type"] = "longrope"
-    share = rope.get("partial_rotary_factor", raw.get("partial_rotary_factor", 1.0))
+    share = rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1.0
     rope["dim"] = int(head_dim * share)
     longest = raw["max_position_embeddings"]
     original = raw.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings")

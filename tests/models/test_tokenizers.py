@@ -1,0 +1,64 @@
+"""Whole jobs on the kinds of tokenizer and chat template that models come with."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers
+
+from batchgen.job import ModelSpec
+from batchgen.language_model import find_model
+from tests.models.running import edit_config
+from tests.support.models import CHATML, CONTROLS, write_model
+
+
+def test_sentencepiece_with_byte_fallback(project, tmp_path):
+    pieces = [*CONTROLS, *(f"<0x{n:02X}>" for n in range(256)), *'▁abcdeht{}":', "▁t", "he", "▁the"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
+    tokenizer = Tokenizer(models.BPE({x: n for n, x in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    folder = write_model(tmp_path / "model")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    labels = ["the café", " the 🦆"]
+    summary = project.job(model=str(folder), schema=None, choices=labels, temperature=50, samples=12).rows(
+        ["é"]
+    )
+    assert summary.run(None).ok == 12
+    assert set(project.column("result")) == set(labels)
+
+
+@pytest.mark.parametrize("width", [320, 512])
+def test_logits_narrower_or_wider_than_the_vocabulary(project, tmp_path, width):
+    folder = write_model(tmp_path / "model", vocab_size=width)
+    project.job(model=str(folder), system="", chat=False, temperature=2, samples=20).rows(["zq"])
+    summary = project.run(None)
+    assert summary.ok + summary.truncated == 20
+
+
+def test_every_end_token_counts(tmp_path):
+    folder = write_model(tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 0]}))
+    assert find_model(ModelSpec(name=folder), folder).end_tokens == [2, 1, 0]
+
+
+def test_the_token_that_ends_the_templates_turn_counts_though_no_config_names_it(tmp_path):
+    folder = write_model(tmp_path, eos_token_id=0)
+    edit_config(folder, "tokenizer_config.json", eos_token="<s>")
+    assert find_model(ModelSpec(name=folder), folder).end_tokens == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}" + CHATML,
+        CHATML.replace("in messages", "in messages if message.role != 'system'"),
+    ],
+    ids=["refuses", "drops"],
+)
+def test_without_a_system_role_the_message_opens_the_first_turn(project, tmp_path, template):
+    project.job(model=str(write_model(tmp_path / "model", chat_template=template))).rows(["moss"]).run()
+    assert list(project.engine.prompts) == [
+        "<|im_start|>user\nAnswer.\n\nmoss<|im_end|>\n<|im_start|>assistant\n"
+    ]
