@@ -95,7 +95,8 @@ _DESCRIPTIONS = {
         "rows_per_part": "The most rows in each Parquet part of a folder.",
     },
     "EngineSettings": {
-        "device": "Where the model runs.",
+        "device": "Where the model runs: auto, cpu, cuda, mps, or one GPU such as cuda:1.",
+        "cuda_graphs": "Replay small steps as CUDA graphs.",
         "kernels": "Which kernels to use.",
         "threads": "The number of CPU threads.",
         "kv_cache": "The memory for the KV cache, such as 4GB.",

@@ -122,8 +122,8 @@ def test_rows_that_crash_workers_become_errors(project, workers):
     summary = run_on(numbered(project, 80), backend, workers, reply=crash_on("row 7", "row 50"))
     failed = {row["text"]: row["_error"] for row in project.table().to_pylist() if row["_status"] != "ok"}
     assert failed.keys() == {"row 7", "row 50"}
-    assert all("the last time alone: a bad row" in error for error in failed.values())
-    assert summary.generated == 78 and len(backend.processes) <= workers + 8
+    assert all("the last two alone: a bad row" in error for error in failed.values())
+    assert summary.generated == 78 and len(backend.processes) <= workers + 10
 
     assert project.run().generated == 0
     assert project.run(retry_errors=True).generated == 2

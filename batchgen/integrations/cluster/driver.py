@@ -205,7 +205,7 @@ class Driver:
     def _condemn(self, item: Item, reason: str) -> None:
         key = item.prompt.key
         self._queue.finish(key)
-        error = f"this row crashed {item.crashes} workers, the last time alone: {reason}"
+        error = f"this row crashed {item.crashes} workers, the last two alone: {reason}"
         # While no row has ever worked, the machines are as likely to blame, so the next run tries again.
         answer = StoredAnswer(key, "error", None, error, (), None, passing=not self._summary.generated)
         self._finished.append(Answered(item.prompt, answer))

@@ -117,7 +117,7 @@ class WorkQueue:
         """Takes back a dead worker's prompts, and returns the one that is to blame, once that is certain.
 
         One crash is most likely the machine's fault. Prompts that were there at two go on trial: in ever
-        smaller parts, each on a worker that holds nothing else.
+        smaller parts, each on a worker that holds nothing else. One that crashes twice alone is to blame.
         """
         share = self._shares.pop(worker, _Share())
         held = list(share.held.values())
@@ -127,7 +127,9 @@ class WorkQueue:
         if again := [item for item in held if item.crashes == 1] + share.ahead:
             self._orphans.append(again)
         if share.on_trial and len(held) == 1:
-            return held[0]
+            held[0].lone_crashes += 1
+            if held[0].lone_crashes > 1:
+                return held[0]
         suspects = [item for item in held if item.crashes > 1]
         size = max(1, -(-len(suspects) // TRIAL_PARTS))
         self._trials += (suspects[start : start + size] for start in range(0, len(suspects), size))

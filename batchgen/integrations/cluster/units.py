@@ -9,6 +9,7 @@ from batchgen.generation import Prompt
 
 BYTES_PER_TOKEN = 4
 _GROUP_PREFIXES = 4  # a group is huge, and may be cut, once it costs this many times its prefix
+_TRIFLE = 8  # tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +21,7 @@ class Item:
     cost: int  # the rest of it, and its answer
     holder: int | None = None
     crashes: int = 0
+    lone_crashes: int = 0
 
 
 def measured(prompts: Iterable[Prompt]) -> Iterator[Item]:
@@ -34,10 +36,12 @@ def measured(prompts: Iterable[Prompt]) -> Iterator[Item]:
 
 
 def cheapest_cut(items: Sequence[Item], low: int, high: int, ideal: int) -> int:
-    """The index from `low` to `high` before which the least is shared, and then the nearest to `ideal`."""
+    """The index from `low` to `high` that is nearest to `ideal`, of those before which least is shared."""
     if high >= len(items):
         return len(items)
-    return min(range(low, high + 1), key=lambda index: (items[index].shared, abs(index - ideal)))
+    least = min(item.shared for item in items[low : high + 1])
+    cheap = (index for index in range(low, high + 1) if items[index].shared <= least + _TRIFLE)
+    return min(cheap, key=lambda index: abs(index - ideal))
 
 
 def unit_length(items: Sequence[Item], tokens: int) -> int:

@@ -115,10 +115,10 @@ class Answerer:
         with Saver(self._store) if self._store else nullcontext() as saver:
 
             def receive(seconds: float) -> None:
-                answers = order.take(seconds)
-                found.update((answer.key, answer) for answer in answers)
+                answers = order.after(len(found), seconds)
                 if saver:
                     saver.add(answers)
+                found.update((answer.key, answer) for answer in answers)
 
             try:
                 self.worker.place(order, prompts)

@@ -30,16 +30,20 @@ class Order:
 
     memory: Memory
     activity: Activity
-    replies: SimpleQueue[StoredAnswer] = field(default_factory=SimpleQueue)
     failure: BaseException | None = None
+    answers: list[StoredAnswer] = field(default_factory=list)  # never emptied, so Ctrl-C cannot lose one
+    _arrivals: SimpleQueue[None] = field(default_factory=SimpleQueue)
 
-    def take(self, seconds: float) -> list[StoredAnswer]:
-        """The answers that have arrived, after waiting at most this long for one."""
-        answers: list[StoredAnswer] = []
+    def put(self, answer: StoredAnswer) -> None:
+        self.answers.append(answer)
+        self._arrivals.put(None)
+
+    def after(self, count: int, seconds: float) -> list[StoredAnswer]:
+        """The answers past the first `count`, after waiting at most this long for one."""
         with suppress(Empty):
-            while True:
-                answers.append(self.replies.get(timeout=0 if answers else seconds))
-        return answers
+            while len(self.answers) <= count:
+                self._arrivals.get(timeout=seconds)
+        return self.answers[count:]
 
 
 @dataclass(eq=False)
@@ -76,7 +80,7 @@ class Worker:
             feed = _Feed(order, self._generation.steps(new), len(new))
             for prompt in prompts:
                 if prompt.key in known:
-                    order.replies.put(known[prompt.key])
+                    order.put(known[prompt.key])
                 else:
                     self._waiting.setdefault(prompt.key, (feed, []))[1].append(order)
             if new:
@@ -126,7 +130,7 @@ class Worker:
                     self._feeds.remove(feed)
                 for order in orders:
                     order.memory.add([each.answer])
-                    order.replies.put(each.answer)
+                    order.put(each.answer)
 
 
 # An engine sizes its cache by the free memory, so functions on one model share it while any of them lives.

@@ -1,0 +1,112 @@
+"""Real Ray, on loopback and with usage reporting off."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from batchgen.dispatch import new_run
+from batchgen.io import AnswerStore
+from batchgen.jobfile import load_job
+from batchgen.runner import Options
+from tests.cluster.support import documents
+from tests.support.jobs import BATCHGEN, obj, require_tool
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+ENGINE = {"max_sequences": 8, "max_batch_tokens": 64, "threads": 1, "device": "cpu"}
+PATIENCE = 180
+
+
+def expect(project, passages):
+    project.job(schema=obj(said={"type": "string", "maxLength": 12}), engine=ENGINE)
+    project.rows(documents(passages, 5)).run(None)
+    return project.table()
+
+
+@pytest.fixture
+def nodes():
+    """A head with no room for a worker, and two nodes with room for one each."""
+    from ray.cluster_utils import Cluster
+
+    from batchgen.integrations.cluster.session import on_loopback
+
+    with on_loopback():
+        small = {"object_store_memory": 100 << 20}
+        cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
+        try:
+            yield cluster, [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
+        finally:
+            cluster.shutdown()
+
+
+def test_a_cluster_that_loses_a_node_in_mid_job_gives_the_same_output(project, nodes, caplog):
+    (cluster, workers), expected = nodes, expect(project, 120)
+    assert cluster.address.startswith("127.0.0.1:")
+    lost = []
+
+    def watch(summary):
+        if not lost and summary.workers and all(0 < each["generated"] < 200 for each in summary.workers):
+            lost.append(summary.generated)
+            cluster.remove_node(workers[0], allow_graceful=False)
+
+    project.job(cluster={"address": cluster.address, "workers": 2})
+    summary = new_run(load_job(project.file), Options(fresh=True, watch=watch)).execute()
+
+    assert lost and "was lost" in caplog.text
+    assert project.table() == expected
+    assert summary.generated == 600 == sum(each["generated"] for each in summary.workers)
+
+
+def test_a_killed_driver_leaves_no_process_and_the_job_resumes_without_ray(project):
+    expected = expect(project, 1000)
+    project.job(state="other-state")
+    command = [BATCHGEN, "run", project.file, "--workers", "2"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
+        try:
+            deadline = time.monotonic() + PATIENCE
+            while not list(project.folder.glob("other-state/answers/*.parquet")):
+                assert driver.poll() is None and time.monotonic() < deadline
+                time.sleep(0.05)
+            started = psutil.Process(driver.pid).children(recursive=True)
+        finally:
+            driver.kill()
+    _, alive = psutil.wait_procs(started, timeout=60)
+    assert started and not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+
+    saved = AnswerStore(project.folder / "other-state").stats().answers
+    assert 0 < saved < 5000 and project.run(None).generated == 5000 - saved
+    assert project.table() == expected
+
+
+def test_separate_prefill_gives_the_same_output_when_that_worker_dies(project):
+    expected, killed = expect(project, 120), []
+
+    def watch(summary):
+        if not killed and summary.generated > 50:
+            killed.extend(each["pid"] for each in summary.workers if each["role"] == "prefill")
+            os.kill(*killed, signal.SIGKILL)
+
+    project.job(cluster={"workers": 1, "prefill_workers": 1})
+    decode, prefill = new_run(load_job(project.file), Options(fresh=True, watch=watch)).execute().workers
+    assert project.table() == expected
+    assert decode["pages"] > 0 and prefill["restarts"] == 1
+
+
+def test_a_local_ray_contacts_nothing_beyond_loopback(project):
+    """In a network of its own that has only loopback, so that a failure too sends nothing."""
+    strace, unshare, ip = map(require_tool, ("strace", "unshare", "ip"))
+    alone = [unshare, "--map-root-user", "--net", "sh", "-c", f'{ip} link set lo up && exec "$@"', "-"]
+    if subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("this machine allows no network namespace")
+    trace = project.folder / "trace"
+    traced = [strace, "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o", trace]
+    command = [*alone, *traced, BATCHGEN, "run", project.rows(["moss"]).file, "--workers", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0 and json.loads(done.stdout)["workers"][0]["generated"] == 1, done.stderr
+    calls = [line for line in trace.read_text().splitlines() if "connect(" in line and "AF_INET" in line]
+    assert calls and [line for line in calls if "127.0.0.1" not in line and '"::1"' not in line] == []
