@@ -1,19 +1,24 @@
 # Every target does its own set-up, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 KERNEL_SOURCES := $(wildcard batchgen/engine/kernels/csrc/*)
 
-.PHONY: demo test quick lint format install
+.PHONY: demo test quick gpu lint format install
 
 demo: install  ## Run a sample job with SmolLM2-360M-Instruct, and show the result
 	$(BIN)/batchgen run jobs/reviews.yaml
 	$(BIN)/python examples/show_table.py jobs/out/reviews.parquet
 
 test: .venv/dev-installed  ## All the tests
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 quick: .venv/dev-installed  ## Those that need no download, server or build
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+gpu: .venv/dev-installed  ## On an NVIDIA GPU: its tests, then its benchmark
+	BATCHGEN_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -81,10 +81,9 @@ def write_table(path: Path, rows: int) -> None:
             writer.write_table(pa.table({"id": ids, "text": text}))
 
 
-def run_here(folder: Path) -> dict[str, object]:
-    engine, began = ScriptedEngine(), {}
+def job_in(folder: Path) -> dict[str, object]:
     schema = {"type": "object", "properties": {"intent": {"enum": LABELS}}, "required": ["intent"]}
-    job = {
+    return {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "input": str(folder / "in.parquet"),
         "key": "id",
@@ -96,6 +95,10 @@ def run_here(folder: Path) -> dict[str, object]:
         "schema": schema,
         "output": str(folder / "out.parquet"),
     }
+
+
+def run_here(folder: Path) -> dict[str, object]:
+    engine, began, job = ScriptedEngine(), {}, job_in(folder)
 
     def watch(summary: Summary) -> None:
         began.setdefault(summary.phase, summary.elapsed)

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ from batchgen.language_model import find_model
 from tests.engine import test_scheduler as scripted
 from tests.models import zoo
 from tests.support.guides import FreeGuide
-from tests.support.jobs import obj
+from tests.support.jobs import ROOT, obj
 from tests.support.scripted import ScriptedModel
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
@@ -176,3 +178,13 @@ def test_doctor_names_the_triton_kernel_that_fails(project, monkeypatch):
     code, found = doctor(project.file, "--set", "engine.kernels=triton")
     assert code == 1 and "CUDA graph" in [check["name"] for check in found["checks"]]
     assert [check["name"] for check in found["checks"] if not check["ok"]] == ["gated activations"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.gpu", "--tiny"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    card, load = map(json.loads, done.stdout.splitlines())
+    assert card["kernels"] == "triton" and "share_of_matrix_rate" in load

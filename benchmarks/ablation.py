@@ -1,0 +1,124 @@
+"""What each technique is worth: a job's speed with one of them changed, over its speed as it is.
+
+    python -m benchmarks.ablation extract.yaml:256 docqa.yaml --only speculation --rounds 5
+
+Each changed run lies between two unchanged ones. `--only avx2` and the like force an instruction set.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from batchgen.engine.core import Engine
+from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.scheduler import Scheduler, Step
+from batchgen.engine.sequence import Sequence
+from batchgen.engines import start_local_engine
+from batchgen.generation import Answered, Generation
+from batchgen.jobfile import load_job
+from batchgen.planner import Schedule
+from batchgen.runner import Options, Run
+from benchmarks.measure import in_folder
+from benchmarks.workloads import job_and_rows
+
+
+class Unsorted(Run):
+    """Prompts come in no order, to a prefix cache that drops the least recently used, as in SQL."""
+
+    def _steps(self, schedule: Schedule) -> Generator[list[Answered], None, None]:
+        prompts, demand = list(schedule.pending()), replace(schedule.demand, planned=False)
+        random.Random(0).shuffle(prompts)
+        model = prompts[0].question.model
+        yield from Generation(lambda: self._load_engine(model, demand, "generating"), self.summary).steps(
+            prompts
+        )
+
+
+class StaticBatches(Scheduler):
+    """Once a batch is full, nothing joins it until all of it has finished."""
+
+    closed = False
+
+    def _admit(self, step: Step) -> Sequence | None:
+        self.closed = bool(self.running) and (self.closed or self._admitted == self.limits.max_sequences)
+        self._admitted = self._admitted if self.running else 0
+        sequence = None if self.closed else super()._admit(step)
+        self._admitted += sequence is not None
+        return sequence
+
+
+class NoJumps(Scheduler):
+    """A forced token takes a step of its own, though still no logits."""
+
+    def _extend(self, sequence: Sequence, stop: int, step: Step) -> int:
+        most = max(len(sequence.request.prompt), sequence.num_computed + 1)
+        return super()._extend(sequence, min(stop, most), step)
+
+
+def scheduled_by(kind: type[Scheduler]) -> Callable[..., Engine]:
+    def start(*arguments: Any) -> Engine:
+        engine = start_local_engine(*arguments)
+        assert isinstance(engine, Engine)
+        engine.scheduler = kind(engine.scheduler.pool, engine.scheduler.limits)
+        return engine
+
+    return start
+
+
+CHANGES: dict[str, dict[str, Any]] = {
+    "sorting": {"kind": Unsorted},
+    "prefix sharing": {"changed": ["engine.share_prefixes=false"]},
+    "continuous batching": {"start": scheduled_by(StaticBatches)},
+    "jump-forward": {"start": scheduled_by(NoJumps)},
+    "native kernels": {"changed": ["engine.kernels=reference", "model.dtype={precision}"]},
+    "speculation": {"changed": ["engine.speculate=off"]},
+    "int8": {"changed": ["model.quantize=int8"]},
+}
+BUILDS = {name: {"changed": [f"engine.kernels={name}"]} for name in usable_builds()}
+BUILDS |= {f"{name} int8": {"changed": [*x["changed"], "model.quantize=int8"]} for name, x in BUILDS.items()}
+
+
+def run(
+    file: Path,
+    rows: int | None,
+    changed: list[str],
+    kind: type[Run] = Run,
+    start: Callable[..., Any] = start_local_engine,
+) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        job = load_job(file, settings=in_folder(changed, Path(folder)))
+        return kind(job, Options(limit=rows, start_engine=start)).execute()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
+    parser.add_argument("--only", action="append", choices=[*CHANGES, *BUILDS])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--rounds", type=int, default=1)
+    arguments = parser.parse_args()
+    for file, rows in arguments.jobs:
+        run(file, 2, arguments.set)  # so that no measured run pays for imports
+        usual = run(file, rows, arguments.set)
+        for name in arguments.only or CHANGES:
+            change, ratios = dict((CHANGES | BUILDS)[name]), []
+            changed = [each.format(precision=usual.precision) for each in change.pop("changed", [])]
+            for _ in range(arguments.rounds):
+                before, other = usual, run(file, rows, [*arguments.set, *changed], **change)
+                usual = run(file, rows, arguments.set)
+                ratios.append((before.run_seconds + usual.run_seconds) / 2 / other.run_seconds)
+            figures = {"speed": round(statistics.median(ratios), 3), "rounds": [round(x, 3) for x in ratios]}
+            figures["computed_tokens"] = round(other.computed_tokens / usual.computed_tokens, 3)
+            print(json.dumps({"job": file.stem, "changed": name, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The report, as text and as headless Chromium shows it."""
+
+import re
+import subprocess
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from tests.quality.support import says, write_output
+from tests.support.jobs import obj, require_tool
+
+HOSTILE = "</td><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">{{ 7*7 }}"
+SECTIONS = ["statuses", "throughput", "tokens", "eval", "confusions", "confidence", "thresholds"]
+SECTIONS += ["fields", "doubts", "failures"]
+
+
+@pytest.fixture
+def page(project, cli):
+    texts = [HOSTILE, "a heron", "moss " * 3000, None]
+    project.job(schema=obj(kind={"enum": ["bird", "<b>plant</b>"]}), confidence=True, max_error_rate=1)
+    project.rows(texts, gold_kind=["bird", "bird", "<b>plant</b>", None])
+    project.run(says({HOSTILE: {"kind": "<b>plant</b>"}, "a heron": {"kind": "bird"}}))
+    written = cli("report", project.file, "--json").json
+    assert written["rows"] == 4 and written["accuracy"] == pytest.approx(1 / 3)
+    return project.output.with_name("answers.report.html")
+
+
+def test_it_has_every_section_escapes_row_text_and_loads_nothing(page):
+    html = page.read_text()
+    assert re.findall(r'<section id="(\w+)"', html) == SECTIONS
+    assert "&lt;script&gt;" in html and "{{ 7*7 }}" in html
+    assert not re.search(r"<script|<img|<b>plant|https?://|@import|url\(", html)
+
+
+@pytest.mark.slow
+def test_chromium_shows_row_text_as_text(page, tmp_path):
+    options = ["--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
+    options += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
+    browser = require_tool("chromium", "chromium-browser", "google-chrome")
+    done = subprocess.run([browser, *options, page.as_uri()], capture_output=True, text=True, timeout=120)
+    assert "<title>job: batchgen report</title>" in done.stdout, done.stderr
+    assert re.findall(r'<section id="(\w+)"', done.stdout) == SECTIONS
+    assert "&lt;script&gt;document.title" in done.stdout and "<script" not in done.stdout
+
+
+@pytest.mark.slow
+def test_a_million_rows_give_a_small_page(project, cli):
+    count, random = 1_000_000, np.random.default_rng(0)
+    texts = pa.array(np.arange(count)).cast(pa.string())
+    project.job(confidence=True).rows(text=texts, gold_said=texts)
+    write_output(
+        project,
+        text=texts,
+        gold_said=texts,
+        said=texts.take(random.integers(count, size=count)),
+        _status=pa.array(["ok", "error"]).take((np.arange(count) % 7 == 0).astype(int)),
+        _error=texts,
+        _confidence=pa.StructArray.from_arrays([random.random(count)], ["said"]),
+    )
+    written = cli("report", project.file, "--json").json
+    assert written["rows"] == count and written["bytes"] < 2_000_000
+
+
+def test_a_job_that_has_not_run_is_told_to(project, cli):
+    assert "batchgen run" in cli("report", project.rows(["a"]).file, exit_code=2).stderr
