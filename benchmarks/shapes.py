@@ -18,7 +18,7 @@ import yaml
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Each is one token after a space.
 WORDS = """river stone garden window market letter bridge winter engine forest kitchen doctor silver island
-morning teacher valley pocket candle harbor mirror ladder orange planet ticket village basket desert""".split()  # noqa: SIM905
+morning teacher valley pocket candle harbor mirror ladder orange planet ticket village basket""".split()  # noqa: SIM905
 
 
 def write(folder: Path, name: str, texts: list[str], **keys: object) -> None:

@@ -45,7 +45,7 @@ class Nightly:
         return result.returncode, result.stdout
 
     def last_summary(self):
-        (note,) = (self.home / "out" / ".batchgen" / "nightly" / "notes").glob("run*")
+        (note,) = (self.home / "out" / ".batchgen" / "nightly" / "notes").glob("run%20*")
         return json.loads(note.read_text())["summary"]
 
 

@@ -63,4 +63,4 @@ def test_a_million_rows_give_a_small_page(project, cli):
 
 
 def test_a_job_that_has_not_run_is_told_to(project, cli):
-    assert "batchgen run" in cli("report", project.rows(["a"]).file, exit_code=2).stderr
+    assert "Run the job first" in cli("report", project.rows(["a"]).file, exit_code=2).stderr
