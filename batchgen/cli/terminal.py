@@ -1,5 +1,6 @@
 """What every command does around its work: logging, signals, errors in words, JSON and the exit code."""
 
+import gc
 import json
 import logging
 import os
@@ -20,6 +21,9 @@ from batchgen.errors import BatchgenError
 log = logging.getLogger("batchgen")
 
 Command = Callable[..., None]
+
+# At Python's usual 700, the collector spends most of a second going over the objects that torch imports.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Stopped(KeyboardInterrupt):
@@ -53,7 +57,9 @@ class Terminal:
     @contextmanager
     def session(self) -> Iterator[None]:
         handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+        thresholds = gc.get_threshold()
         try:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             for number, previous in handlers.items():
                 if number != signal.SIGHUP or previous != signal.SIG_IGN:  # as under nohup
                     signal.signal(number, self._stop)
@@ -63,6 +69,7 @@ class Terminal:
                 raise
             self._fail(error)
         finally:
+            gc.set_threshold(*thresholds)
             for number, previous in handlers.items():
                 signal.signal(number, previous)
         if self.exit_code:

@@ -99,6 +99,9 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear: ...
 
+    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+        """`linear`, and then `gate`."""
+
     def output_head(self, weight: Tensor) -> OutputHead: ...
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention: ...

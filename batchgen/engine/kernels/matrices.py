@@ -1,66 +1,79 @@
-"""The native kernels' matrix products."""
+"""The native kernels' matrix products. csrc/product.h has the layout."""
+
+from collections.abc import Callable
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchgen.engine.kernels.interface import Linear, OutputHead
+from batchgen.engine.kernels.interface import Activation
 from batchgen.engine.kernels.library import Library, address, arguments
-from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
 
-_Linear = arguments("x panels out", "rows depth columns")
+ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
-
-class Matrices:
-    def __init__(self, library: Library, dtype: torch.dtype) -> None:
-        self._library = library
-        self._dtype = dtype
-        self._use_onednn = library.build == "avx512_bf16" and dtype == torch.bfloat16 and has_onednn_bf16()
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if self._use_onednn:  # it also has AMX, where the processor does
-            return OneDnnLinear(weight, bias)
-        matrix, dtype = PackedMatrix(self._library, self._dtype, weight), self._dtype
-        if bias is None:
-            return lambda x: matrix(x, None).to(dtype).contiguous()
-        offset = bias.to(dtype).float()
-        return lambda x: (matrix(x, None) + offset).to(dtype).contiguous()
-
-    def output_head(self, weight: Tensor) -> OutputHead:
-        return PackedMatrix(self._library, self._dtype, weight)
+_Product = arguments("x panels bias scales sums out", "rows depth columns activation")
 
 
-class PackedMatrix:
-    """A weight matrix in the panels of csrc/linear.h. Its products are float32."""
+class Matrix:
+    """A weight in panels, and the kernel that multiplies by it."""
 
-    def __init__(self, library: Library, dtype: torch.dtype, weight: Tensor) -> None:
-        if weight.dtype != torch.bfloat16:
-            weight = weight.to(dtype)
-        self._dtype = dtype
-        self._width = library.constant("tile_columns")
-        self._columns, self._depth = weight.shape
-        self._multiply = library.function("linear", dtype, weight.dtype)
-        self._panels = in_panels(weight.contiguous().view(torch.int32), self._width)
+    def __init__(
+        self,
+        multiply: Callable[[Any], None],
+        dtypes: tuple[torch.dtype, torch.dtype],
+        width: int,
+        weight: Tensor,
+        by_column: list[Tensor],
+        activation: Activation | None,
+        depth: int,
+    ) -> None:
+        """`dtypes` are the input's and the result's. `by_column` is the bias, and for int8 two more."""
+        self._multiply, self._width, self._depth = multiply, width, depth
+        self._given, self._result = dtypes
+        self._columns = len(weight) // 2 if activation else len(weight)
+        self._activation = ACTIVATIONS.index(activation) if activation else -1
+        words, *by_column = (
+            _grouped(x, width, gated=bool(activation)) for x in (weight.view(torch.int32), *by_column)
+        )
+        self._tensors = [words.transpose(1, 2).contiguous(), *by_column]
+        self._addresses = [*(tensor.data_ptr() for tensor in self._tensors), None, None][:4]
 
-    def __call__(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
-        panels, columns = self._panels, self._columns
-        if tokens is not None:
-            # A smaller matrix through the same kernel, so that each logit comes out bit for bit the same.
-            panels, columns = (
-                in_panels(panels[tokens // self._width, :, tokens % self._width], self._width),
-                len(tokens),
-            )
-        rows, depth = hidden.shape
+    def __call__(self, x: Tensor) -> Tensor:
+        rows, depth = x.shape
         assert depth == self._depth
-        out = torch.empty(rows, len(panels) * self._width, dtype=torch.float32)
+        out = torch.empty(rows, self._columns, dtype=self._result)
         if rows:
-            x = address(hidden, self._dtype)
-            self._multiply(_Linear(x, panels.data_ptr(), out.data_ptr(), rows, depth, columns))
-        return out if out.shape[1] == columns else out[:, :columns]
+            pointers = address(x, self._given), *self._addresses, out.data_ptr()
+            self._multiply(_Product(*pointers, rows, depth, self._columns, self._activation))
+        return out
+
+    def restricted(self, columns: Tensor) -> "Matrix":
+        """Some of its columns on the same kernel, so that each comes out bit for bit the same."""
+        panel, lane = columns // self._width, columns % self._width
+        words, *by_column = (tensor[panel, ..., lane] for tensor in self._tensors)
+        dtypes = self._given, self._result
+        return Matrix(self._multiply, dtypes, self._width, words, by_column, None, self._depth)
 
 
-def in_panels(words: Tensor, width: int) -> Tensor:
-    """[columns, words] -> [panels, words, width]"""
-    if missing := -len(words) % width:
-        words = functional.pad(words, (0, 0, 0, missing))
-    return words.reshape(-1, width, words.shape[1]).transpose(1, 2).contiguous()
+def float_matrix(
+    library: Library,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    activation: Activation | None = None,
+) -> Matrix:
+    given, result = dtypes
+    weight = (weight if weight.dtype == torch.bfloat16 else weight.to(given)).contiguous()
+    offset = torch.zeros(len(weight)) if bias is None else bias.to(given).float()
+    multiply, width = library.function("linear", given, weight.dtype, result), library.constant("tile_columns")
+    return Matrix(multiply, dtypes, width, weight, [offset], activation, weight.shape[1])
+
+
+def _grouped(columns: Tensor, width: int, *, gated: bool) -> Tensor:
+    """[columns, ...] -> [panels, width, ...], where a gated panel has its gates and then their values."""
+    if gated:
+        return torch.cat([_grouped(half, width // 2, gated=False) for half in columns.chunk(2)], dim=1)
+    if missing := -len(columns) % width:
+        columns = functional.pad(columns, (0, 0) * (columns.dim() - 1) + (0, missing))
+    return columns.unflatten(0, (-1, width))

@@ -16,7 +16,8 @@ from batchgen.engine.kernels.interface import (
     Recurrence,
 )
 from batchgen.engine.kernels.library import Library, address, arguments
-from batchgen.engine.kernels.matrices import Matrices
+from batchgen.engine.kernels.matrices import ACTIVATIONS, float_matrix
+from batchgen.engine.kernels.onednn import OneDnnLinear, has_amx
 from batchgen.engine.pages import PAGE_SIZE
 
 WIDEST_VECTOR = 16  # floats; the cache pads a head to a multiple of this
@@ -34,7 +35,6 @@ _Recurrence = arguments(
     "num_spans key_heads value_heads key_dim value_dim padded_value_dim taps",
     "epsilon",
 )
-_ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 _NO_WINDOW = 2**31 - 1
 
 
@@ -45,7 +45,7 @@ class NativeKernels:
         self.name = f"cpu-{build}"
         self.dtype = dtype
         self.library = Library(build)
-        self._matrices = Matrices(self.library, dtype)
+        self._use_amx = build == "avx512_bf16" and dtype == torch.bfloat16 and has_amx()
         self._add_rms_norm = self.library.function("add_rms_norm", dtype)
         self._gate = self.library.function("gate", dtype)
 
@@ -53,10 +53,19 @@ class NativeKernels:
         return min(self.dtype.itemsize, 2 if stored == torch.bfloat16 else 4)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return self._matrices.linear(weight, bias)
+        if self._use_amx:
+            return OneDnnLinear(weight, bias)
+        return float_matrix(self.library, weight, bias, (self.dtype, self.dtype))
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+        if self._use_amx:
+            both = OneDnnLinear(weight, bias)
+            return lambda x: self.gate(both(x), activation)
+        return float_matrix(self.library, weight, bias, (self.dtype, self.dtype), activation)
 
     def output_head(self, weight: Tensor) -> OutputHead:
-        return self._matrices.output_head(weight)
+        whole = float_matrix(self.library, weight, None, (self.dtype, torch.float32))
+        return lambda hidden, tokens: (whole if tokens is None else whole.restricted(tokens))(hidden)
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
         return NativeAttention(self, heads, num_pages)
@@ -78,7 +87,7 @@ class NativeKernels:
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty(x.shape[0], x.shape[1] // 2)
-        self._gate(_Gate(address(x, self.dtype), out.data_ptr(), *out.shape, _ACTIVATIONS.index(activation)))
+        self._gate(_Gate(address(x, self.dtype), out.data_ptr(), *out.shape, ACTIVATIONS.index(activation)))
         return out
 
 

@@ -1,4 +1,4 @@
-"""bf16 matrix products through the oneDNN that ships inside torch."""
+"""bf16 matrix products through the oneDNN that ships inside torch, for processors with Intel's AMX."""
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ TYPICAL_ROWS = 256
 
 def has_onednn_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def has_amx() -> bool:
+    return has_onednn_bf16() and bool(torch.cpu._is_amx_tile_supported())
 
 
 class OneDnnLinear:

@@ -45,6 +45,10 @@ class ReferenceKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return lambda x: functional.linear(x, weight, bias)
 
+    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+        both = self.linear(weight, bias)
+        return lambda x: self.gate(both(x), activation)
+
     def output_head(self, weight: Tensor) -> OutputHead:
         return partial(_logits, weight.to(self.device, self.dtype))
 

@@ -113,6 +113,7 @@ class _Pair:
         x, weight, bias = self._noise(5, _WIDTH), self._noise(96, _WIDTH) / 16, self._noise(96)
         return max(
             self._compare(lambda each, x: each.linear(weight, bias)(x), x),
+            self._compare(lambda each, x: each.gated_linear(weight, bias, "silu")(x), x),
             self._compare(lambda each, x: each.output_head(weight)(x, None), x),
             self._compare(lambda each, *both: each.output_head(weight)(*both), x, torch.arange(0, 96, 5)),
         )

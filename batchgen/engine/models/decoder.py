@@ -76,7 +76,7 @@ class Decoder:
                 if mixer.gate:
                     x = kernels.gate(torch.cat([mixer.gate(normed[queries]), x], dim=1), "sigmoid")
             x = layer.gate_up(kernels.add_rms_norm(mixer.out(x), residual, layer.mlp_norm, epsilon))
-            x = layer.down(kernels.gate(x, config.activation))
+            x = layer.down(x)
         return kernels.add_rms_norm(x, residual, self._final_norm, epsilon)  # [N, H]
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:

@@ -8,10 +8,12 @@
 #include <cmath>
 
 #include "cache.h"
+#include "tasks.h"
 #include "tile.h"
 
 constexpr int64_t kChunkPages = 4, kChunk = kChunkPages * kPage;
 constexpr int64_t kBlockRows = 96;  // a row is one query head of one token
+constexpr float kHeadroom = 12.0f;  // a softmax weight may be up to 2 to this power
 
 template <class T>
 class QueryBlock {
@@ -75,43 +77,66 @@ class QueryBlock {
       for (int64_t row = begin; row < end; row += kTileRows) {
         const int64_t rows = std::min<int64_t>(kTileRows, end - row);
         const int64_t span = std::min(kChunk, *std::max_element(lengths_ + row, lengths_ + row + rows) - start);
-        with_constant<kTileRows>(rows, [&](auto constant) { body(constant, row, span); });
+        const bool full = rows == kTileRows && span == kChunk;
+        if (full && dim_ == 64) body(Constant<kTileRows>{}, Constant<64>{}, row, span);
+        else if (full && dim_ == 128) body(Constant<kTileRows>{}, Constant<128>{}, row, span);
+        else with_constant<kTileRows>(rows, [&](auto constant) { body(constant, Constant<0>{}, row, span); });
       }
     };
-    each_tile([&](auto rows, int64_t row, int64_t span) {
+    // While the tiles go through one part of the cache, they share the fetching of the next.
+    const int64_t reach = lengths_[begin] - start, tiles = ceil_div(end - begin, kTileRows);
+    const int64_t share = ceil_div(kPage * dim_ * sizeof(T), tiles * 64) * 64;
+    const auto fetch = [&](const T* first_page, int64_t from, int64_t row) {
+      const int64_t low = (row - begin) / kTileRows * share, high = std::min<int64_t>(low + share, kPage * dim_ * sizeof(T));
+      for (int64_t at = from; at < std::min(reach, from + kChunk); at += kPage)
+        for (int64_t byte = low; byte < high; byte += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(first_page + pages[at / kPage] * kPage * dim_) + byte, 0, 2);
+    };
+    each_tile([&](auto rows, auto dim, int64_t row, int64_t span) {
+      fetch(cache_.value(0, 0, 0), 0, row);
       alignas(64) float scores[kTileRows * kChunk];
-      score<rows>(row, pages, span, scores);
-      for (int r = 0; r < rows; ++r)
-        weigh(row + r, scores + r * kChunk, lengths_[row + r] - start, weights + (row + r - begin) * kChunk);
+      score<rows, dim>(row, pages, span, scores);
+      for (int r = 0; r < rows; ++r) {
+        const int64_t visible = lengths_[row + r] - start;
+        T* to = weights + (row + r - begin) * kChunk;
+        if (visible >= kChunk && visible <= op_.window) weigh<true>(row + r, scores + r * kChunk, visible, to);
+        else weigh<false>(row + r, scores + r * kChunk, visible, to);
+      }
     });
-    each_tile([&](auto rows, int64_t row, int64_t span) {
-      add_values<rows>(row, pages, span, weights + (row - begin) * kChunk);
+    each_tile([&](auto rows, auto dim, int64_t row, int64_t span) {
+      fetch(cache_.key(0, 0, 0), kChunk, row);
+      add_values<rows, dim>(row, pages, span, weights + (row - begin) * kChunk);
     });
   }
 
-  template <int Rows>
+  // A `Dim` other than 0 promises that head size and a whole chunk, which makes every loop's length a constant.
+  template <int Rows, int Dim>
   __attribute__((noinline)) void score(int64_t row, const int32_t* pages, int64_t span, float* scores) const {
+    const int64_t dim = Dim ? Dim : dim_;
+    span = Dim ? kChunk : span;
     for (int64_t column = 0; column < span; column += kTileColumns) {
-      with_constant<kTileVectors>(ceil_div(span - column, kLanes), [&](auto vectors) {
+      with_constant<kTileVectors>(ceil_div(span - column, kLanes), [&](auto vectors) ALWAYS {
         const T* keys[vectors];
         for (int v = 0; v < vectors; ++v)
           keys[v] = cache_.key(pages[(column + v * kLanes) / kPage], (column + v * kLanes) % kPage, 0);
         Tile<T, Rows, vectors> tile;
         tile.clear();
-        tile.accumulate(queries_ + row * dim_, dim_ / P, [&](int v) { return keys[v]; }, kPage, dim_ / P);
+        tile.accumulate(queries_ + row * dim, dim / P, [&](int v) { return keys[v]; }, kPage, dim / P);
         tile.store_to(scores + column, kChunk);
       });
     }
   }
 
-  // Turns one row's scores into softmax weights, relative to the row's highest score so far.
+  // Turns one row's scores into softmax weights. They are relative to the row's peak, which is raised to the
+  // highest score only once that is well above it, so that the sums seldom need rescaling.
+  template <bool Whole>
   INLINE void weigh(int64_t row, float* scores, int64_t visible, T* weights) {
     constexpr int Vectors = kChunk / kLanes;
     const int64_t expired = std::max<int64_t>(0, visible - op_.window);
     const auto hide = [&](int v, Floats values, float filler) {
-      if (expired) values = lane_numbers() < int32_t(expired - v * kLanes) ? splat(filler) : values;
-      if (visible >= kChunk) return values;
-      return lane_numbers() < int32_t(visible - v * kLanes) ? values : splat(filler);
+      if constexpr (Whole) return values;
+      const Ints position = lane_numbers() + v * kLanes;
+      return (position >= int32_t(expired)) & (position < int32_t(visible)) ? values : splat(filler);
     };
     float scale = op_.scale * kLog2E;
     if (op_.softcap) {
@@ -119,12 +144,13 @@ class QueryBlock {
         store(at, 2.0f * sigmoid(load(at) * (2.0f * op_.scale / op_.softcap)) - 1.0f);  // tanh
       scale = op_.softcap * kLog2E;
     }
-    Floats scaled[Vectors], highest = splat(-INFINITY);
+    Floats seen[Vectors], highest = splat(-INFINITY);
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      scaled[v] = hide(v, load(scores + v * kLanes) * scale, -INFINITY);
-      highest = maximum(highest, scaled[v]);
+      seen[v] = hide(v, load(scores + v * kLanes), -INFINITY);
+      highest = v ? maximum(highest, seen[v]) : seen[v];
     }
-    if (const float peak = largest(highest); peak > peaks_[row]) {
+    if (__builtin_expect(any_above(highest * scale, peaks_[row] + kHeadroom), false)) {
+      const float peak = largest(highest) * scale;
       const Floats shrink = power_of_two(splat(peaks_[row] - peak));
       float* sums = sums_ + row * dim_;
       for (int64_t d = 0; d < dim_; d += kLanes) store(sums + d, load(sums + d) * shrink);
@@ -132,26 +158,27 @@ class QueryBlock {
       peaks_[row] = peak;
     }
     Floats mass = masses_[row];
-    const float peak = peaks_[row];
+    const Floats offset = splat(-peaks_[row]);
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      const Floats weight = hide(v, power_of_two(scaled[v] - peak), 0.0f);
+      const Floats weight = hide(v, power_of_two_for<T>(multiply_add(seen[v], splat(scale), offset)), 0.0f);
       mass += weight;
       store(weights + v * kLanes, weight);
     }
     masses_[row] = mass;
   }
 
-  template <int Rows>
+  template <int Rows, int Dim>
   __attribute__((noinline)) void add_values(int64_t row, const int32_t* pages, int64_t span, const T* weights) {
-    const int64_t dim = dim_;
+    const int64_t dim = Dim ? Dim : dim_;
+    span = Dim ? kChunk : span;
     for (int64_t d = 0; d < dim; d += kTileColumns) {
-      with_constant<kTileVectors>((dim - d) / kLanes, [&](auto vectors) {
+      with_constant<kTileVectors>((dim - d) / kLanes, [&](auto vectors) ALWAYS {
         Tile<T, Rows, vectors> tile;
         float* sums = sums_ + row * dim + d;
         tile.load_from(sums, dim);
         for (int64_t at = 0; at < span; at += kPage) {
           const T* values = cache_.value(pages[at / kPage], 0, d);
-          const int64_t steps = ceil_div(std::min(kPage, span - at), P);
+          const int64_t steps = ceil_div(Dim ? kPage : std::min(kPage, span - at), P);
           tile.accumulate(weights + at, kChunk / P, [&](int v) { return values + v * kLanes * P; }, dim, steps);
         }
         tile.store_to(sums, dim);
@@ -186,6 +213,7 @@ void attention(const Attention& op, int threads) {
   const int64_t even = ceil_div(op.num_queries * op.kv_heads, 4 * threads);
   const int64_t block = std::max<int64_t>(1, std::min(kBlockRows * op.kv_heads / op.heads, even));
   const int64_t blocks = ceil_div(op.num_queries, block);
+  Tasks tasks(op.kv_heads * blocks, threads);
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(static)
@@ -195,10 +223,9 @@ void attention(const Attention& op, int threads) {
 #pragma omp for schedule(static)
       for (int64_t head = 0; head < op.kv_heads; ++head) copy_pages<T>(op, head);
     }
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t task = 0; task < op.kv_heads * blocks; ++task) {
-      const int64_t first = task % blocks * block;
-      QueryBlock<T>(op, task / blocks, first, std::min(block, op.num_queries - first)).run();
-    }
+    tasks.run([&](int64_t task) {
+      const int64_t first = task / op.kv_heads * block;
+      QueryBlock<T>(op, task % op.kv_heads, first, std::min(block, op.num_queries - first)).run();
+    });
   }
 }

@@ -5,7 +5,7 @@
 // keeps their product. Integer sums are exact, so a row's result is the same in any batch.
 #pragma once
 
-#include "tile.h"
+#include "product.h"
 
 constexpr int64_t kRotation = 64;
 
@@ -14,16 +14,6 @@ struct Quantize {
   int8_t* out;    // [rows][depth rounded up to kRotation]
   float* scales;  // [rows]
   int64_t rows, depth;
-};
-
-struct LinearInt8 {
-  const void* x;         // [rows][depth]
-  const int8_t* panels;  // [panels][padded depth in words][kTileColumns] words of four weights
-  const float* scales;   // [panels * kTileColumns], as are the next two
-  const int32_t* sums;   // of each column's weights
-  const float* bias;
-  void* out;  // [rows][columns]
-  int64_t rows, depth, columns;
 };
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
@@ -133,16 +123,17 @@ INLINE Ints dot_bytes(Ints sum, Ints x, Ints weights) {
 }
 
 template <class Out, bool Dot, int Rows>
-__attribute__((noinline)) void int8_tile(const LinearInt8& op, const int8_t* x, const float* x_scales,
-                                         int64_t padded, int64_t panel, Out* out) {
+__attribute__((noinline)) void int8_tile(const Product& op, int64_t row, int64_t panel, const int8_t* x,
+                                         const float* x_scales, int64_t padded, Prefetch ahead) {
   const int64_t column = panel * kTileColumns;
-  const int8_t* weights = op.panels + column * padded;
+  const int8_t* weights = static_cast<const int8_t*>(op.panels) + column * padded;
   Ints sums[Rows][kTileVectors];
   UNROLL for (int v = 0; v < kTileVectors; ++v) {
     const Ints offset = kUnsigned<Dot> ? read<Ints>(op.sums + column + v * kLanes) * -128 : Ints{};
     UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = offset;
   }
   for (int64_t k = 0; k < padded; k += 4) {
+    ahead();
     Ints b[kTileVectors];
     UNROLL for (int v = 0; v < kTileVectors; ++v) b[v] = read<Ints>(weights + k * kTileColumns + v * kLanes * 4);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -150,29 +141,21 @@ __attribute__((noinline)) void int8_tile(const LinearInt8& op, const int8_t* x, 
       UNROLL for (int v = 0; v < kTileVectors; ++v) sums[r][v] = dot_bytes<Dot>(sums[r][v], word, b[v]);
     }
   }
-  // The sums pass through memory, so that the rare ragged edge costs the loop above no registers.
-  alignas(64) float products[Rows][kTileColumns];
+  Floats products[Rows][kTileVectors];
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v)
-    store(&products[r][v * kLanes], __builtin_convertvector(sums[r][v], Floats));
-  const int64_t width = std::min<int64_t>(kTileColumns, op.columns - column);
-  for (int64_t at = 0; at < width; at += kLanes) {
-    const Floats scales = load(op.scales + column + at), bias = load(op.bias + column + at);
-    for (int r = 0; r < Rows; ++r) {
-      const Floats value = multiply_add(load(&products[r][at]) * x_scales[r], scales, bias);
-      store(out + r * op.columns + column + at, value, width - at);
-    }
-  }
+    products[r][v] = __builtin_convertvector(sums[r][v], Floats) * x_scales[r] * load(op.scales + column + v * kLanes);
+  finish<Out>(op, row, panel, products);
 }
 
 template <class T, class Out, bool Dot>
-void linear_int8(const LinearInt8& op, int threads) {
-  constexpr int64_t kRows = 96, kPanels = 3;  // of one task
+void linear_int8(const Product& op, int threads) {
   static thread_local Scratch bytes, floats;
-  const int64_t padded = ceil_div(op.depth, kRotation) * kRotation, panels = ceil_div(op.columns, kTileColumns);
+  const int64_t padded = ceil_div(op.depth, kRotation) * kRotation, panels = op.num_panels();
+  const int64_t panel_bytes = padded * kTileColumns;
   int8_t* x = bytes.take<int8_t>(op.rows * padded);
   float* x_scales = floats.take<float>(op.rows);
-  const int64_t blocks = ceil_div(op.rows, kRows), block_rows = ceil_div(op.rows, blocks * kTileRows) * kTileRows;
-  const int64_t group = blocks > 1 ? kPanels : 1;
+  const RowBlocks blocks(op.rows, threads);
+  Tasks tasks(panels * blocks.count, threads);
 
 #pragma omp parallel num_threads(threads)
   {
@@ -181,18 +164,16 @@ void linear_int8(const LinearInt8& op, int threads) {
       const T* given = static_cast<const T*>(op.x) + row * op.depth;
       x_scales[row] = quantize_row(given, op.depth, x + row * padded, kUnsigned<Dot> ? -128 : 0);
     }
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t task = 0; task < ceil_div(panels, group) * blocks; ++task) {
-      const int64_t first = task / blocks * group, begin = task % blocks * block_rows;
-      const int64_t end = std::min(op.rows, begin + block_rows);
-      for (int64_t panel = first; panel < std::min(panels, first + group); ++panel) {
-        for (int64_t row = begin; row < end; row += kTileRows) {
-          Out* out = static_cast<Out*>(op.out) + row * op.columns;
-          with_constant<kTileRows>(end - row, [&](auto rows) {
-            int8_tile<Out, Dot, rows>(op, x + row * padded, x_scales + row, padded, panel, out);
-          });
-        }
+    tasks.run([&](int64_t task) {
+      const int64_t panel = task % panels, begin = task / panels * blocks.size;
+      const int64_t end = std::min(op.rows, begin + blocks.size);
+      const int8_t* next = static_cast<const int8_t*>(op.panels) + (panel + 1) * panel_bytes;
+      Prefetch ahead(next, panel_bytes, ceil_div(end - begin, kTileRows), padded / 4);
+      for (int64_t row = begin; row < end; row += kTileRows, ahead.skip(padded / 4)) {
+        with_constant<kTileRows>(end - row, [&](auto rows) {
+          int8_tile<Out, Dot, rows>(op, row, panel, x + row * padded, x_scales + row, padded, ahead);
+        });
       }
-    }
+    });
   }
 }

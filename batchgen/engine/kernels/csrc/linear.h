@@ -1,17 +1,9 @@
-// out = x @ weight.T, with the weight packed once into panels of kTileColumns output columns.
+// out = x @ weight.T in floating point.
 #pragma once
 
-#include "tile.h"
+#include "product.h"
 
-struct Linear {
-  const void* x;       // [rows][depth]
-  const void* panels;  // [ceil(columns / kTileColumns)][depth in words][kTileColumns] words
-  float* out;          // [rows][ceil(columns / kTileColumns) * kTileColumns]
-  int64_t rows, depth, columns;
-};
-
-constexpr int64_t kDepthBlock = 768;  // in words: a block of a panel stays in L2 while all rows pass it
-constexpr int64_t kRowBlock = 192;
+constexpr int64_t kDepthBlock = 768;  // in words: so much of a panel, and of the next, fits in L2
 
 // Float32 runs keep a bf16 checkpoint's weights as they are, which halves memory and loses nothing.
 inline void widen(const bf16* from, float* to, int64_t depth) {
@@ -24,45 +16,49 @@ inline void widen(const bf16* from, float* to, int64_t depth) {
   }
 }
 
-template <class T, int Rows>
-__attribute__((noinline)) void linear_tile(const T* x, int64_t x_stride, const T* block, int64_t steps,
-                                           float* out, int64_t out_stride, bool first) {
+// `word` is where `block` starts in its panel. Between two blocks, the sums wait in `partial`.
+template <class T, class Out, int Rows>
+__attribute__((noinline)) void linear_tile(const Product& op, int64_t row, int64_t panel, int64_t word,
+                                           const T* block, float* partial, Prefetch ahead) {
+  constexpr int P = kPerWord<T>;
+  const int64_t words = op.depth / P, steps = std::min(kDepthBlock, words - word);
+  const T* x = static_cast<const T*>(op.x) + row * op.depth + word * P;
   Tile<T, Rows, kTileVectors> tile;
-  first ? tile.clear() : tile.load_from(out, out_stride);
-  tile.accumulate(x, x_stride, [&](int v) { return block + v * kLanes * kPerWord<T>; }, kTileColumns, steps);
-  tile.store_to(out, out_stride);
+  word ? tile.load_from(partial, kTileColumns) : tile.clear();
+  tile.accumulate(x, words, [&](int v) { return block + v * kLanes * P; }, kTileColumns, steps, ahead);
+  word + steps < words ? tile.store_to(partial, kTileColumns) : finish<Out>(op, row, panel, tile.sums);
 }
 
-template <class T, class Weight>
-void linear(const Linear& op, int threads) {
+template <class T, class Weight, class Out>
+void linear(const Product& op, int threads) {
   constexpr int P = kPerWord<T>;
-  const int64_t panels = ceil_div(op.columns, kTileColumns), width = panels * kTileColumns;
-  const int64_t words = op.depth / P, blocks = ceil_div(op.rows, kRowBlock);
-  const int64_t block_rows = ceil_div(op.rows, blocks * kTileRows) * kTileRows;
+  const int64_t panels = op.num_panels(), words = op.depth / P;
+  const RowBlocks blocks(op.rows, threads);
+  Tasks tasks(panels * blocks.count, threads);
 
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (int64_t task = 0; task < panels * blocks; ++task) {
-    static thread_local Scratch scratch;
-    const int64_t panel = task % panels, begin = task / panels * block_rows;
-    const int64_t end = std::min(op.rows, begin + block_rows);
+#pragma omp parallel num_threads(threads)
+  tasks.run([&](int64_t task) {
+    static thread_local Scratch wide, sums;
+    const int64_t panel = task % panels, begin = task / panels * blocks.size;
+    const int64_t end = std::min(op.rows, begin + blocks.size);
+    float* partial = sums.take<float>(blocks.size * kTileColumns);
     for (int64_t word = 0; word < words; word += kDepthBlock) {
-      const int64_t steps = std::min(kDepthBlock, words - word);
+      const int64_t steps = std::min(kDepthBlock, words - word), size = steps * P * kTileColumns;
       const Weight* packed = static_cast<const Weight*>(op.panels) + (panel * op.depth + word * P) * kTileColumns;
       const T* block;
       if constexpr (std::is_same_v<T, Weight>) {
         block = packed;
       } else {
-        float* widened = scratch.take<float>(steps * kTileColumns);
+        float* widened = wide.take<float>(size);
         widen(packed, widened, steps);
         block = widened;
       }
-      for (int64_t row = begin; row < end; row += kTileRows) {
-        const T* x = static_cast<const T*>(op.x) + row * op.depth + word * P;
-        float* out = op.out + row * width + panel * kTileColumns;
+      Prefetch ahead(packed + size, size * sizeof(Weight), ceil_div(end - begin, kTileRows), steps);
+      for (int64_t row = begin; row < end; row += kTileRows, ahead.skip(steps)) {
         with_constant<kTileRows>(end - row, [&](auto rows) {
-          linear_tile<T, rows>(x, words, block, steps, out, width, word == 0);
+          linear_tile<T, Out, rows>(op, row, panel, word, block, partial + (row - begin) * kTileColumns, ahead);
         });
       }
     }
-  }
+  });
 }

@@ -59,7 +59,7 @@ void add_rms_norm(const AddRmsNorm& op, int threads) {
   }
 }
 
-enum Activation : int64_t { kSilu, kGeluTanh, kSigmoid };
+enum Activation : int64_t { kNone = -1, kSilu, kGeluTanh, kSigmoid };
 
 INLINE Floats activate(Floats x, Activation activation) {
   if (activation == kSilu) return times_sigmoid(x, x);

@@ -15,7 +15,8 @@
 #include <arm_neon.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A register tile is kTileRows by kTileVectors accumulators: as many as fit beside the operands.
@@ -64,11 +65,17 @@ INLINE Floats load(const bf16* from) {
 #endif
 }
 
-INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
+// Not by memcpy, for which GCC takes a tile's registers through the stack.
+typedef float LooseFloats __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+INLINE void store(float* to, Floats values) { *reinterpret_cast<LooseFloats*>(to) = values; }
 INLINE void store(bf16* to, Floats values) {
+#if defined(__AVX512BF16__)
+  const __m256bh halves = _mm512_cvtneps_pbh(values);
+#else
   const Words bits = (Words)values;
   const Words rounded = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;  // to nearest, ties to even
   const Halves halves = __builtin_convertvector(rounded, Halves);
+#endif
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
 
@@ -117,7 +124,15 @@ INLINE Floats dot(Floats sum, Words a, Words b) {
   }
 }
 
-INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats maximum(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
 
 INLINE float largest(Floats values) {
 #if defined(__AVX512F__)
@@ -126,6 +141,16 @@ INLINE float largest(Floats values) {
   float best = values[0];
   for (int lane = 1; lane < kLanes; ++lane) best = std::max(best, values[lane]);
   return best;
+#endif
+}
+
+INLINE bool any_above(Floats values, float bound) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, splat(bound), _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(values > bound));
+#else
+  return largest(values) > bound;
 #endif
 }
 
@@ -153,6 +178,21 @@ INLINE Floats power_of_two(Floats x) {
   for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.0f})
     series = multiply_add(series, fraction, splat(term));
   return (Floats)((Words)series + ((Words)shifted << 23));
+}
+
+// The same for a result that is stored as T. For bf16, a cubic that is right to 1e-4 is 40 times too good.
+template <class T>
+INLINE Floats power_of_two_for(Floats x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, bf16>) {
+    x = maximum(splat(-80.0f), x);
+    const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Floats series = splat(0.0780245f);
+    for (float term : {0.2260672f, 0.6958335f, 0.9999252f}) series = multiply_add(series, fraction, splat(term));
+    return _mm512_scalef_ps(series, x);
+  }
+#endif
+  return power_of_two(x);
 }
 
 constexpr float kLog2E = 1.44269504f;

@@ -6,6 +6,24 @@
 
 #include "simd.h"
 
+// Spreads the fetching of `bytes` evenly over the steps of some tiles, at most a cache line a step.
+struct Prefetch {
+  uintptr_t at, pace;
+
+  Prefetch(const void* from, int64_t bytes, int64_t tiles, int64_t steps)
+      : at(reinterpret_cast<uintptr_t>(from)), pace(std::min<int64_t>(64, ceil_div(bytes, tiles * steps))) {}
+
+  INLINE void skip(int64_t steps) { at += pace * steps; }
+  INLINE void operator()() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    at += pace;
+  }
+};
+
+struct NoPrefetch {
+  INLINE void operator()() {}
+};
+
 template <class T, int Rows, int Vectors>
 struct Tile {
   Floats sums[Rows][Vectors];
@@ -25,10 +43,12 @@ struct Tile {
   }
 
   // sums[r][v] += a[r][k] * column(v)[k] for k below `steps`. Steps and strides count words.
-  template <class Column>
-  INLINE void accumulate(const T* a, int64_t a_stride, Column column, int64_t b_stride, int64_t steps) {
+  template <class Column, class Ahead = NoPrefetch>
+  INLINE void accumulate(const T* a, int64_t a_stride, Column column, int64_t b_stride, int64_t steps,
+                         Ahead ahead = {}) {
     constexpr int P = kPerWord<T>;
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < steps; ++k) {
+      ahead();
       Words b[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) b[v] = read<Words>(column(v) + k * b_stride * P);
       UNROLL for (int r = 0; r < Rows; ++r) {
@@ -39,11 +59,14 @@ struct Tile {
   }
 };
 
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
 // Calls `body` with min(count, Max) as a compile-time constant.
 template <int Max, class Body>
 INLINE void with_constant(int64_t count, Body body) {
   if constexpr (Max > 1) {
     if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(std::integral_constant<int, Max>{});
+  body(Constant<Max>{});
 }
