@@ -1,4 +1,4 @@
-"""Where a run's time goes: each native kernel, the rest of the engine's steps, and all outside them.
+"""Where a run's time goes: the native kernels, the rest of the engine's steps, and all outside them.
 
 python -m benchmarks.steps classify.yaml:1024 extract.yaml:512 docqa.yaml
 """
@@ -44,8 +44,10 @@ def main() -> None:
     )
     parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--by-kernel", action="store_true", help="call each from Python, which adds time")
     arguments, find = parser.parse_args(), Library.function
     with (
+        patch.object(Decoder, "_chain", (lambda *_: None) if arguments.by_kernel else Decoder._chain),
         patch.object(Library, "function", lambda self, name, *rest: timed(name, find(self, name, *rest))),
         patch.object(Engine, "step", timed("step", Engine.step)),
         patch.object(Decoder, "forward", timed("forward", Decoder.forward)),

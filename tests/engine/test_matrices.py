@@ -8,6 +8,8 @@ import torch
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.native import NativeKernels
+from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
+from tests.support.kernels import assert_close
 
 CASES = list(itertools.product(usable_builds(), [torch.float32, torch.bfloat16]))
 
@@ -32,6 +34,25 @@ def test_products_match_float64(kernels, shape, stored):
         actual = kernels.linear(weight, offset)(x)
         assert actual.dtype == kernels.dtype and actual.is_contiguous()
         torch.testing.assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("shape", [(7, 30, 33), (100, 1700, 70)], ids=str)
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("kind", [NativeKernels, NativeInt8Kernels])
+def test_a_gated_product_is_the_product_and_then_the_gate(kernels, shape, activation, kind):
+    (rows, depth, pairs), own = shape, kind(kernels.library.build, kernels.dtype)
+    x = torch.randn(rows, depth).to(own.dtype)
+    weight, bias = (torch.randn(2 * pairs, depth) / depth**0.5).bfloat16(), torch.randn(2 * pairs)
+    expected = own.gate(own.linear(weight, bias)(x), activation)
+    assert_close(own.gated_linear(weight, bias, activation)(x), expected, own.dtype)
+
+
+@pytest.mark.skipif(not has_onednn_bf16(), reason="torch has no bf16 products for this processor")
+def test_the_products_for_amx_are_right_and_the_same_in_any_batch():
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((37, 64), (50, 64), (50,)))
+    linear = OneDnnLinear(weight, bias)
+    assert_close(linear(x).float(), x.float() @ weight.float().T + bias, torch.bfloat16)
+    assert torch.equal(linear(x[:1]), linear(x)[:1])
 
 
 def test_a_row_comes_out_the_same_in_any_batch(kernels):

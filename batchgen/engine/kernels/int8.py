@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from batchgen.engine.kernels.builds import WITH_INT8_DOT
 from batchgen.engine.kernels.interface import Activation, Linear, OutputHead
-from batchgen.engine.kernels.library import Library, address, arguments
+from batchgen.engine.kernels.library import Library, arguments
 from batchgen.engine.kernels.matrices import Matrix
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
@@ -65,8 +65,8 @@ def _int8_matrix(
     quantize(_Quantize(weight.data_ptr(), rounded.data_ptr(), scales.data_ptr(), columns, depth))
     offset = torch.zeros(columns) if bias is None else bias.to(torch.float32, copy=True)
     by_column = [offset, scales / ROTATION, rounded.sum(1, dtype=torch.int32)]
-    multiply = library.function("linear_int8_dot" if library.build in WITH_INT8_DOT else "linear_int8", *dtypes)
-    return Matrix(multiply, dtypes, library.constant("tile_columns"), rounded, by_column, activation, depth)
+    symbol = "linear_int8_dot" if library.build in WITH_INT8_DOT else "linear_int8", *dtypes
+    return Matrix(library, symbol, dtypes, rounded, by_column, activation, depth)
 
 
 def _exact_when_few(whole: Linear, exact: OutputHead) -> OutputHead:

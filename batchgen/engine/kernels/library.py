@@ -19,9 +19,15 @@ class Library:
         return int(self._symbols[name]())
 
     def function(self, name: str, *dtypes: torch.dtype) -> Callable[[Any], None]:
-        symbol = self._symbols["_".join([name, *(str(dtype).removeprefix("torch.") for dtype in dtypes)])]
+        symbol = self._symbol(name, dtypes)
         symbol.restype = None
         return lambda arguments: symbol(ctypes.byref(arguments), torch.get_num_threads())
+
+    def pointer(self, name: str, *dtypes: torch.dtype) -> int:
+        return ctypes.cast(self._symbol(name, dtypes), ctypes.c_void_p).value or 0
+
+    def _symbol(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Any:
+        return self._symbols["_".join([name, *(str(dtype).removeprefix("torch.") for dtype in dtypes)])]
 
 
 def arguments(pointers: str, sizes: str, floats: str = "") -> type[ctypes.Structure]:

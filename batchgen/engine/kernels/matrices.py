@@ -1,6 +1,6 @@
 """The native kernels' matrix products. csrc/product.h has the layout."""
 
-from collections.abc import Callable
+import ctypes
 from typing import Any, get_args
 
 import torch
@@ -12,7 +12,7 @@ from batchgen.engine.kernels.library import Library, address, arguments
 
 ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
-_Product = arguments("x panels bias scales sums out", "rows depth columns activation")
+Product = arguments("x panels bias scales sums out", "rows depth columns activation")
 
 
 class Matrix:
@@ -20,16 +20,18 @@ class Matrix:
 
     def __init__(
         self,
-        multiply: Callable[[Any], None],
+        library: Library,
+        symbol: tuple[Any, ...],
         dtypes: tuple[torch.dtype, torch.dtype],
-        width: int,
         weight: Tensor,
         by_column: list[Tensor],
         activation: Activation | None,
         depth: int,
     ) -> None:
         """`dtypes` are the input's and the result's. `by_column` is the bias, and for int8 two more."""
-        self._multiply, self._width, self._depth = multiply, width, depth
+        self._library, self._symbol, self._depth = library, symbol, depth
+        self._multiply = library.function(*symbol)
+        self._width = width = library.constant("tile_columns")
         self._given, self._result = dtypes
         self._columns = len(weight) // 2 if activation else len(weight)
         self._activation = ACTIVATIONS.index(activation) if activation else -1
@@ -44,16 +46,22 @@ class Matrix:
         assert depth == self._depth
         out = torch.empty(rows, self._columns, dtype=self._result)
         if rows:
-            pointers = address(x, self._given), *self._addresses, out.data_ptr()
-            self._multiply(_Product(*pointers, rows, depth, self._columns, self._activation))
+            self._multiply(self.arguments(address(x, self._given), out.data_ptr(), rows))
         return out
+
+    @property
+    def kernel(self) -> int:
+        return self._library.pointer(*self._symbol)
+
+    def arguments(self, x: int = 0, out: int = 0, rows: int = 0) -> ctypes.Structure:
+        return Product(x, *self._addresses, out, rows, self._depth, self._columns, self._activation)
 
     def restricted(self, columns: Tensor) -> "Matrix":
         """Some of its columns on the same kernel, so that each comes out bit for bit the same."""
         panel, lane = columns // self._width, columns % self._width
         words, *by_column = (tensor[panel, ..., lane] for tensor in self._tensors)
         dtypes = self._given, self._result
-        return Matrix(self._multiply, dtypes, self._width, words, by_column, None, self._depth)
+        return Matrix(self._library, self._symbol, dtypes, words, by_column, None, self._depth)
 
 
 def float_matrix(
@@ -66,8 +74,8 @@ def float_matrix(
     given, result = dtypes
     weight = (weight if weight.dtype == torch.bfloat16 else weight.to(given)).contiguous()
     offset = torch.zeros(len(weight)) if bias is None else bias.to(given).float()
-    multiply, width = library.function("linear", given, weight.dtype, result), library.constant("tile_columns")
-    return Matrix(multiply, dtypes, width, weight, [offset], activation, weight.shape[1])
+    symbol = "linear", given, weight.dtype, result
+    return Matrix(library, symbol, dtypes, weight, [offset], activation, weight.shape[1])
 
 
 def _grouped(columns: Tensor, width: int, *, gated: bool) -> Tensor:

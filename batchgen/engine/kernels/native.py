@@ -1,6 +1,6 @@
 """The fused C++ kernels in csrc/."""
 
-from typing import get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +23,9 @@ from batchgen.engine.pages import PAGE_SIZE
 WIDEST_VECTOR = 16  # floats; the cache pads a head to a multiple of this
 
 
-_AddRmsNorm = arguments("x residual weight out", "rows width", "epsilon")
+AddRmsNorm = arguments("x residual weight out", "rows width", "epsilon")
 _Gate = arguments("x out", "rows width activation")
-_Attention = arguments(
+Attention = arguments(
     "qkv out keys values rotation positions owners page_tables copies queries query_norm key_norm sinks",
     "tokens num_queries num_copies table_width rotary_dim pages heads kv_heads dim padded_dim window",
     "scale softcap epsilon",
@@ -76,13 +76,13 @@ class NativeKernels:
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = torch.empty_like(x)
         pointers = address(x, self.dtype), address(residual, torch.float32), address(weight, torch.float32)
-        self._add_rms_norm(_AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
+        self._add_rms_norm(AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         out = torch.empty_like(x)
         pointers = address(x, self.dtype), None, address(weight, torch.float32)
-        self._add_rms_norm(_AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
+        self._add_rms_norm(AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
         return out
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
@@ -99,28 +99,41 @@ class NativeAttention:
         self.keys = torch.empty(heads.key_value, num_pages, PAGE_SIZE * padded_dim, dtype=kernels.dtype)
         self.values = torch.empty_like(self.keys)
         norms = (heads.norm.query, heads.norm.key) if heads.norm else (None, None)
-        self._weights = [None if x is None else address(x, torch.float32) for x in (*norms, heads.sinks)]
-        self._shape = (
-            *(num_pages, heads.query, heads.key_value, heads.dim, padded_dim, heads.window or _NO_WINDOW),
-            *(heads.scale, heads.softcap or 0.0, heads.norm.epsilon if heads.norm else 0.0),
+        named = zip(("query_norm", "key_norm", "sinks"), (*norms, heads.sinks), strict=True)
+        self._constants = Attention(
+            **{name: address(x, torch.float32) for name, x in named if x is not None},
+            keys=self.keys.data_ptr(),
+            values=self.values.data_ptr(),
+            pages=num_pages,
+            heads=heads.query,
+            kv_heads=heads.key_value,
+            dim=heads.dim,
+            padded_dim=padded_dim,
+            window=heads.window or _NO_WINDOW,
+            scale=heads.scale,
+            softcap=heads.softcap or 0.0,
+            epsilon=heads.norm.epsilon if heads.norm else 0.0,
         )
         self._attend = kernels.library.function("attention", kernels.dtype)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         out = qkv.new_empty(queries.shape[0], self.heads.query * self.heads.dim)
+        call = self.arguments()
+        call.qkv, call.out = address(qkv, self.keys.dtype), out.data_ptr()
+        if rotation is not None:
+            call.rotation, call.rotary_dim = address(rotation, torch.float32), rotation.shape[1]
         indices = (batch.positions, batch.owners, batch.page_tables, batch.copies, queries)
-        call = _Attention(
-            *(address(tensor, self.keys.dtype) for tensor in (qkv, out, self.keys, self.values)),
-            None if rotation is None else address(rotation, torch.float32),
-            *(address(tensor, torch.int32) for tensor in indices),
-            *self._weights,
-            *(tensor.shape[0] for tensor in (qkv, queries, batch.copies)),
-            batch.page_tables.shape[1],
-            0 if rotation is None else rotation.shape[1],
-            *self._shape,
+        call.positions, call.owners, call.page_tables, call.copies, call.queries = (
+            address(tensor, torch.int32) for tensor in indices
         )
+        call.tokens, call.num_queries, call.num_copies = len(qkv), len(queries), len(batch.copies)
+        call.table_width = batch.page_tables.shape[1]
         self._attend(call)
         return out
+
+    def arguments(self) -> Any:
+        """Those that are the same in every step."""
+        return Attention.from_buffer_copy(self._constants)
 
 
 class NativeRecurrence:

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
+from batchgen.engine.kernels.chain import Chain, Link
 from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence
+from batchgen.engine.kernels.matrices import Matrix
+from batchgen.engine.kernels.native import NativeAttention, NativeKernels
 from batchgen.engine.models.config import DecoderConfig
 from batchgen.engine.models.delta import DeltaMixer
 from batchgen.engine.models.interface import on_device
@@ -25,6 +28,7 @@ class Cache:
     attention: dict[int, PagedAttention]  # by layer
     recurrences: dict[int, Recurrence]
     rotations: dict[str, Tensor]  # for each of the config's ropes, at every position that the pages can hold
+    chain: Chain | None  # runs the first layers
 
 
 class Decoder:
@@ -49,11 +53,28 @@ class Decoder:
 
     def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:
         positions, device = min(self.config.context_length, num_pages * PAGE_SIZE), self.kernels.device
+        attention = {n: self.kernels.attention(heads, num_pages) for n, heads in self._heads.items()}
         return Cache(
-            {number: self.kernels.attention(heads, num_pages) for number, heads in self._heads.items()},
+            attention,
             {number: self.kernels.recurrence(rule, num_states) for number, rule in self._rules.items()},
             {name: rotation_table(rope, positions).to(device) for name, rope in self.config.ropes.items()},
+            self._chain(attention),
         )
+
+    def _chain(self, attention: dict[int, PagedAttention]) -> Chain | None:
+        """Of the layers before the last, as far as they are made of native kernels and nothing else."""
+        links = []
+        for number, layer in enumerate(self._layers[:-1]):
+            mixer, pages = layer.mixer, attention.get(number)
+            if not isinstance(mixer, Attention) or mixer.gate or not isinstance(pages, NativeAttention):
+                break
+            matrices = [x for x in (mixer.qkv, mixer.out, layer.gate_up, layer.down) if isinstance(x, Matrix)]
+            if len(matrices) < 4:
+                break
+            links.append(Link((layer.mixer_norm, layer.mlp_norm), tuple(matrices), pages, mixer.rope))
+        if not links or not isinstance(self.kernels, NativeKernels):
+            return None
+        return Chain(self.kernels, links, self.config.norm_epsilon)
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
         config, kernels, epsilon = self.config, self.kernels, self.config.norm_epsilon
@@ -64,7 +85,9 @@ class Decoder:
         if config.embedding_scale != 1:
             x *= config.embedding_scale
         residual = torch.zeros_like(x, dtype=torch.float32)
-        for number, layer in enumerate(self._layers):
+        if cache.chain:
+            cache.chain(x, residual, rotations, batch, queries)
+        for number, layer in list(enumerate(self._layers))[len(cache.chain or ()) :]:
             mixer, normed = layer.mixer, kernels.add_rms_norm(x, residual, layer.mixer_norm, epsilon)
             if layer is self._layers[-1]:  # from tokens that choose nothing, only keys and values are needed
                 queries, residual = batch.choosers, residual[batch.choosers]

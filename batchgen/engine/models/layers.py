@@ -76,7 +76,9 @@ class LayerLoader:
             mixer_norm=self.norm(f"{name}.input_layernorm", hidden),
             mixer=mixer,
             mlp_norm=self.norm(mlp_norm, hidden),
-            gate_up=kernels.gated_linear(*shard.first_matrix(gate_up, units, inner, inner), config.activation),
+            gate_up=kernels.gated_linear(
+                *shard.first_matrix(gate_up, units, inner, inner), config.activation
+            ),
             down=down,
         )
 

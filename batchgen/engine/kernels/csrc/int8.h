@@ -18,6 +18,19 @@ struct Quantize {
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
+// Spelled out, since GCC would take the lanes one at a time.
+INLINE Bytes low_bytes(Ints values) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_cvtepi32_epi8((__m512i)values);
+#elif defined(__AVX2__)
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0C080400));
+  const __m256i joined = _mm256_permutevar8x32_epi32(halves, _mm256_set1_epi64x(4LL << 32));
+  return read<Bytes>(&joined);
+#else
+  return __builtin_convertvector(__builtin_convertvector(values, Halves), Bytes);
+#endif
+}
+
 template <int Distance>
 INLINE Floats butterflies(Floats x) {
   if constexpr (Distance < kLanes) {
@@ -60,7 +73,7 @@ float quantize_row(const T* x, int64_t depth, int8_t* out, int8_t flip) {
   const float scale = std::max(largest(peak), 1e-30f) / 127.0f, inverse = 1.0f / scale;
   for (int64_t at = 0; at < padded; at += kLanes) {
     const Ints rounded = (Ints)(load(rotated + at) * inverse + 12582912.0f);  // in the low bits
-    const Bytes bytes = __builtin_convertvector(rounded, Bytes) ^ flip;
+    const Bytes bytes = low_bytes(rounded) ^ flip;
     std::memcpy(out + at, &bytes, sizeof bytes);
   }
   return scale;

@@ -10,6 +10,18 @@
 
 EXPORT int tile_columns() { return kTileColumns; }
 
+struct Calls {
+  const struct {
+    void (*kernel)(const void*, int);
+    const void* arguments;
+  }* calls;
+  int64_t count;
+};
+
+EXPORT void run_calls(const Calls* op, int threads) {
+  for (int64_t n = 0; n < op->count; ++n) op->calls[n].kernel(op->calls[n].arguments, threads);
+}
+
 #define KERNEL(name, Arguments, ...) \
   EXPORT void name(const Arguments* op, int threads) { __VA_ARGS__(*op, threads); }
 
