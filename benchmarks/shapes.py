@@ -44,8 +44,8 @@ def main() -> None:
     with (Path(__file__).parents[1] / "jobs/data/tickets.csv").open(encoding="utf-8") as file:
         tickets = [row["text"] for row in csv.DictReader(file)]
     passages = [" ".join(tickets[start : start + 10]) for start in range(0, 40, 10)]
-    examples = [{"input": {"text": text}, "output": text} for text in tickets[-3:]]
-    write(folder, "copy", passages, system="Repeat the text exactly.", examples=examples, max_tokens=200)
+    prompt = "Letter:\n{{ text }}\n\nThe same letter, word for word:\n{{ text.split()[:4] | join(' ') }}"
+    write(folder, "copy", passages, prompt=prompt, chat=False, system="", max_tokens=120)
 
 
 if __name__ == "__main__":
