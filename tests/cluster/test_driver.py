@@ -8,8 +8,10 @@ import pytest
 
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.integrations.cluster import crew, driver, worker
+from batchgen.integrations.cluster.staffing import Node, staff
+from batchgen.jobfile import load_job
 from tests.cluster.support import InProcess, documents, run_on
-from tests.support.jobs import echo, obj
+from tests.support.jobs import ROOT, echo, obj
 from tests.support.scripted import last_user_turn
 
 ENGINE = {"max_sequences": 16, "max_batch_tokens": 128, "threads": 1}
@@ -280,3 +282,11 @@ class TestSeparatePrefill:
     def test_a_cache_of_another_kind_is_refused(self, project):
         with pytest.raises(JobError, match="only those can be moved"):
             run_on(numbered(project, 3), InProcess(), 1, 1, reply=echo)
+
+
+def test_the_multi_gpu_example_fills_eight_gpus():
+    job = load_job(ROOT / "examples/cluster/multi_gpu.yaml")
+    staffing = staff(job, [Node(cores=64, gpus=8)], local=True)
+    assert (staffing.workers, staffing.gpus) == (4, 2)
+    with pytest.raises(JobError, match="need 8 GPUs, and this machine has 4"):
+        staff(job, [Node(cores=64, gpus=4)], local=True)

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -179,3 +181,27 @@ def test_gpt2_on_its_real_weights(tmp_path, project):
 def test_a_moved_folder_is_the_same_model(tiny_model, tmp_path):
     moved = shutil.copytree(tiny_model, tmp_path / "moved")
     assert len({find_model(ModelSpec(name=each), ROOT).identity for each in (tiny_model, moved)}) == 1
+
+
+@pytest.mark.slow
+def test_a_gated_model_is_asked_for_with_the_usual_token_and_a_refusal_is_explained(project, tmp_path):
+    tokens = []
+
+    class Gate(BaseHTTPRequestHandler):
+        def do_GET(self):
+            tokens.append(self.headers["Authorization"])
+            self.send_response(403)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Gate) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        own = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_TOKEN": "hf_test",
+            "HF_HOME": str(tmp_path),
+        }
+        done = project.job(model="someone/gated").rows(["a"]).command("plan", env=own)
+        hub.shutdown()
+    assert done.returncode == 2 and "is gated. Accept its terms" in done.stderr
+    assert set(tokens) == {"Bearer hf_test"}

@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from pathlib import Path
 
 import duckdb
@@ -11,6 +12,7 @@ from batchgen.jobfile import load_job
 from batchgen.quality.starter import choose_model
 from batchgen.runner import Options, Run
 from batchgen.yamlfile import read_yaml
+from tests.support.jobs import ROOT
 from tests.support.scripted import Replier, last_user_turn
 
 
@@ -128,3 +130,23 @@ def test_the_model_suits_the_machine():
     machines = [(32, 64e9), (32, 6e9), (2, 64e9), (4, 2e9), (1, 64e9)]
     sizes = [choose_model(*machine).split("-")[1] for machine in machines]
     assert sizes == ["1.7B", "360M", "360M", "135M", "135M"]
+
+
+@pytest.mark.slow
+def test_the_first_job_page_works_as_it_is_written(tmp_path, smol, cli, monkeypatch):
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs", ignore=shutil.ignore_patterns("out"))
+    monkeypatch.chdir(tmp_path)
+    lines = re.findall(r"^batchgen ([^#\n]+)", (ROOT / "docs/first-job.md").read_text(), re.MULTILINE)
+    assert len(lines) == 8
+    printed = [
+        cli(*line.split(), f"--model={smol}" if "init" in line else f"--set=model={smol}") for line in lines
+    ]
+    assert "63 of the 63 rows" in printed[4].stdout and "Against" in printed[7].stdout
+    assert len(list(tmp_path.rglob("*.report.html"))) == 1
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
+def test_each_ready_job_plans(file, tiny_model, tmp_path, cli):
+    changes = f"--set=model={tiny_model}", f"--output={tmp_path / 'out.parquet'}"
+    plan = cli("plan", file, *changes, "--json").json
+    assert plan["distinct_prompts"] and not plan["too_long"]
