@@ -92,7 +92,7 @@ def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> C
     """`pinned` is the commit of the job's first run, used when the job names no revision."""
     checkpoint = _find(spec.name, spec.revision or pinned, base)
     if checkpoint.commit and pinned and not spec.revision:
-        _mention_newer_revision(spec.name, pinned)
+        _mention_newer_revision(spec.name, pinned, "model.revision to ")
     if checkpoint.has("config.json"):
         return checkpoint
     if checkpoint.has(ADAPTER_CONFIG):
@@ -103,10 +103,12 @@ def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> C
     raise JobError(f"{spec.name} has no config.json. {_FORMAT_ADVICE}")
 
 
-def find_adapter(name: str, base: Path) -> Checkpoint:
+def find_adapter(name: str, base: Path, pinned: str | None = None) -> Checkpoint:
     """`name` is a folder, or a name on the Hub with an optional `@revision`."""
     name, _, revision = (name, "", "") if (base / Path(name).expanduser()).is_dir() else name.partition("@")
-    checkpoint = replace(_find(name, revision or None, base), is_adapter=True)
+    checkpoint = replace(_find(name, revision or pinned, base), is_adapter=True)
+    if checkpoint.commit and pinned and not revision:
+        _mention_newer_revision(name, pinned, f"model.adapter to {name}@")
     if not checkpoint.has(ADAPTER_CONFIG):
         raise JobError(f"the adapter {name} has no {ADAPTER_CONFIG}. Name a LoRA adapter as PEFT saves it.")
     return checkpoint
@@ -198,7 +200,7 @@ def _progress_bars(*, shown: bool) -> Iterator[None]:
             enable_progress_bars()
 
 
-def _mention_newer_revision(name: str, pinned: str) -> None:
+def _mention_newer_revision(name: str, pinned: str, setting: str) -> None:
     from huggingface_hub import model_info
 
     with suppress(Exception):  # a courtesy, which an unreachable Hub must not turn into a failure
@@ -206,8 +208,8 @@ def _mention_newer_revision(name: str, pinned: str) -> None:
         if latest and latest != pinned:
             log.warning(
                 "%s has a newer revision. This job stays on %s, from its first run. "
-                "To move on and redo every row, set model.revision to %s.",
-                *(name, pinned, latest),
+                "To move on and redo every row, set %s.",
+                *(name, pinned, setting + latest),
             )
 
 

@@ -76,7 +76,7 @@ def _draft_model(model: LanguageModel, name: str) -> LanguageModel:
         draft = find_model(ModelSpec(name=name), Path.cwd())
     except JobError as error:
         raise JobError(f"`engine.speculate` is auto, always, off or a draft model, but {error}") from error
-    own, other = (json.loads(each.tokenizer.definition)["model"] for each in (model, draft))
-    if own != other or draft.config.vocab_size != model.config.vocab_size:
+    own, other = (json.loads(each.tokenizer.definition)["model"]["vocab"] for each in (model, draft))
+    if own != other or draft.config.vocab_size < min(len(own), model.config.vocab_size):
         raise JobError(f"`engine.speculate`: {name} has another vocabulary than {model.checkpoint.name}.")
     return draft

@@ -1,5 +1,7 @@
 """Loads a job file, with the changes asked for on the command line."""
 
+import difflib
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,9 @@ def load_job(
         changes += [(("output",), _output_at(_from_working_folder(str(output)), values.get("output")))]
     defaults = values.get("params")
     for name, value in (params or {}).items():
+        _check_spelling(
+            name, [values, changes], set(defaults if isinstance(defaults, dict) else ()) - set(params or ())
+        )
         default = defaults.get(name) if isinstance(defaults, dict) else None
         changes += [(("params", name), _like(default, value, name))]
     for location, value in changes:
@@ -38,7 +43,12 @@ def load_job(
 
 def _read(source: str | Path | Mapping[str, Any] | Job) -> tuple[dict[str, Any], Origin]:
     if isinstance(source, Job):
-        return source.model_dump(by_alias=True, exclude_unset=True), source._origin
+        values = source.model_dump(by_alias=True, exclude_unset=True)
+        # A dump would take an Outlines type, which is a dataclass, apart into what looks like a JSON Schema.
+        for name, question in source.asked.items():
+            if question.schema_ is not None:
+                (values if name is None else values["questions"][name])["schema"] = question.schema_
+        return values, source._origin
     if isinstance(source, Mapping):
         return dict(source), Origin()
     path = Path(source).expanduser()
@@ -76,9 +86,17 @@ def _from_working_folder(path: str) -> str:
 
 
 def _output_at(path: str, old: object) -> dict[str, Any]:
-    """A new place keeps the options that are about the content and not about the old place."""
-    kept = {"escape_formulas"} if path.lower().endswith((".csv", ".tsv")) else set()
+    """A new place keeps the options that apply to it too."""
+    kept = {"escape_formulas", "bom"} if path.lower().endswith((".csv", ".tsv")) else set()
+    kept |= {"endpoint", "region"} if "://" in path else set()
     return {"path": path} | {key: old[key] for key in kept if isinstance(old, dict) and key in old}
+
+
+def _check_spelling(name: str, job: object, defaulted: set[Any]) -> None:
+    """A scheduler may give every job the same parameters, so one that is merely unused is no error."""
+    near = difflib.get_close_matches(name, list(map(str, defaulted)), n=1)
+    if near and not re.search(rf"(params\.|\$|['\"]){re.escape(name)}\b", repr(job)):
+        raise JobError(f"the job has no parameter `{name}`. Did you mean `{near[0]}`?")
 
 
 def _like(default: object, value: object, name: str) -> object:
@@ -103,6 +121,11 @@ def _with(values: Any, location: Location, value: object) -> Any:
         inner = changed.get(key)
         if isinstance(inner, str) and key in _SHORT_FORMS:
             inner = {_SHORT_FORMS[str(key)]: inner}
+        is_item = isinstance(inner, list) and str(rest[0]).isdigit() and int(rest[0]) < len(inner)
+        if inner is not None and not isinstance(inner, Mapping) and not is_item:
+            raise JobError(
+                f"--set: `{key}` is not a map in the job, so it has no `{rest[0]}`. Set all of it."
+            )
         value = _with(inner, rest, value)
     changed[key] = value
     if value is None:

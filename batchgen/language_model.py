@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ class _Found:
     adapter: Checkpoint | None
     identity: str
     trust_remote_code: bool
+    today: date
     config: ModelConfig = field(compare=False)
 
 
@@ -35,6 +37,7 @@ class LanguageModel:
         self.adapter = found.adapter
         self.identity = found.identity
         self.config = found.config
+        self.today = found.today  # for a chat template that prints it
         self._trust_remote_code = found.trust_remote_code
         # An adapter that was saved with a tokenizer was trained with it, and with its chat template.
         self._texts = self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
@@ -106,21 +109,29 @@ class LanguageModel:
         )
 
 
-def find_model(spec: ModelSpec, base: Path, pinned: str | None = None) -> LanguageModel:
+def find_model(
+    spec: ModelSpec,
+    base: Path,
+    pinned: str | None = None,
+    pinned_adapter: str | None = None,
+    today: date | None = None,
+) -> LanguageModel:
     """Whatever cannot run is refused before a folder's weights are read for its identity."""
     checkpoint = find_checkpoint(spec, base, pinned)
     if spec.trust_remote_code:
         checkpoint.fetch(CODE_FILES)
     raw = json.dumps(checkpoint.json("config.json"))
     config = _config(raw, checkpoint.folder, spec.trust_remote_code, spec.long_context)
-    adapter = find_adapter(spec.adapter, base) if spec.adapter else None
+    adapter = find_adapter(spec.adapter, base, pinned_adapter) if spec.adapter else None
     if adapter:
         refuse_unmergeable(adapter.json(ADAPTER_CONFIG))
     identity = checkpoint.identity()
     if adapter or spec.long_context:
         parts = [identity, adapter and adapter.identity(), config.context_length]
         identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-    return _remembered(_Found(checkpoint, adapter, identity, spec.trust_remote_code, config))
+    return _remembered(
+        _Found(checkpoint, adapter, identity, spec.trust_remote_code, today or date.today(), config)
+    )
 
 
 @lru_cache(maxsize=4)

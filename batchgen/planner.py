@@ -61,6 +61,7 @@ def schedule(
     *,
     fresh: bool = False,
     retry_errors: bool = False,
+    since: int = 0,
     on_rows: Callable[[int], None] = lambda count: None,
 ) -> Schedule:
     asks = calibrated(job, asks, store)
@@ -71,7 +72,7 @@ def schedule(
             slots.add(row)
         on_rows(batch.num_rows)
     slots.flush()
-    counts = sheet.prepare(store, fresh=fresh, retry_errors=retry_errors)
+    counts = sheet.prepare(store, fresh=fresh, retry_errors=retry_errors, since=since)
     return Schedule(asks, sheet, counts, slots.too_long, slots.longest)
 
 

@@ -47,7 +47,9 @@ class Question:
     ) -> None:
         tokenizer = model.tokenizer
         if preamble.chat and model.chat_template:
-            framing = chat_framing(tokenizer, model.chat_template, model.special_tokens, spec.thinking)
+            framing = chat_framing(
+                tokenizer, model.chat_template, model.special_tokens, spec.thinking, model.today
+            )
         else:
             framing = plain_framing(tokenizer, verbatim=not preamble.chat)
         self.model = model

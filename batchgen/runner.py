@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyarrow as pa
@@ -57,7 +57,7 @@ class Run:
         options, summary = self.options, self.summary
         try:
             with open_workspace(self.job, limit=options.limit, fresh=options.fresh) as work, work.sink.lock():
-                sink = self._destination(work)
+                self.options, sink = replace(options, fresh=work.fresh), self._destination(work)
                 with summary.loading():
                     model = work.model
                 summary.model, summary.revision = model.checkpoint.name, model.checkpoint.commit
@@ -84,7 +84,8 @@ class Run:
             whole = work if work.limit is None else Workspace(self.job, None, False, work.store, work.scratch)
             self.calibrate(work.asks, lambda: whole.source, work.store)
         self._enter("planning")
-        with work.schedule(retry_errors=self.options.retry_errors, on_rows=self._count_rows) as schedule:
+        planning = work.schedule(retry_errors=self.options.retry_errors, on_rows=self._count_rows)
+        with work.until_published(), planning as schedule:
             self.generate(schedule, work.store)
             self._enter("publishing")
             batches = self.assemble(schedule, work.store, work.assembly, work.source)
@@ -194,6 +195,7 @@ class Run:
             "model": work.model.checkpoint.name,
             "revision": work.model.checkpoint.commit or work.model.identity,
             "limit": work.limit,
+            "columns": work.assembly.schema.names[len(work.assembly.kept) :],
             "written": now(),
         }
 

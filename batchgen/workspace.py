@@ -9,8 +9,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+import pyarrow as pa
+
 from batchgen.asking import Ask, advice, bind, load_formats
 from batchgen.assembly import Assembly
+from batchgen.errors import JobError
 from batchgen.field_orders import FieldOrders
 from batchgen.io import (
     AnswerStore,
@@ -45,19 +48,21 @@ class Workspace:
         self.scratch = scratch
         self.places = Locations.of(job)
         self.formats = load_formats(job)
-        self._fresh = fresh
+        # A `--fresh` run that was stopped has left the time at which it began, and is taken up from there.
+        destination = f"{self.places.output.model_dump_json()} {limit}"
+        self._fresh_note = f"fresh {hashlib.sha256(destination.encode()).hexdigest()[:16]}"
+        self._since: int = (store.read_note(self._fresh_note) or {}).get("since", 0)
+        self.fresh = fresh = fresh and not self._since
         self._field_orders = FieldOrders(store, lambda: self._unlimited_source, fresh=fresh)
 
     @cached_property
     def model(self) -> LanguageModel:
-        return pinned_model(self.job, None if self._fresh else self.store)
+        return pinned_model(self.job, None if self.fresh else self.store)
 
     @cached_property
     def sink(self) -> Sink:
         with self.job.blame("output"):
-            return open_sink(
-                self.places.output, base=self.job.base, key=self._output_key, scratch=self.scratch
-            )
+            return self._open_sink(self._output_key)
 
     @cached_property
     def source(self) -> Source:
@@ -65,7 +70,14 @@ class Workspace:
 
     @cached_property
     def assembly(self) -> Assembly:
-        return Assembly(self.job, self.formats, self.source.schema)
+        job, table = self.job, self.source.schema
+        if not self._in_place:
+            return Assembly(job, self.formats, table)
+        # Only the answers are written back, and never over a column that an earlier run did not add.
+        added = (self._open_sink(None).metadata() or {}).get("columns", ())
+        theirs = pa.schema(field for field in table if field.name not in added)
+        key = Assembly(job.model_copy(update={"keep": None}), self.formats, theirs).key
+        return Assembly(job.model_copy(update={"keep": {key: key}}), self.formats, theirs)
 
     @cached_property
     def asks(self) -> list[Ask]:
@@ -92,17 +104,60 @@ class Workspace:
         self, *, retry_errors: bool = False, on_rows: Callable[[int], None] = lambda count: None
     ) -> Iterator[Schedule]:
         with Worksheet(self.scratch) as sheet:
-            options = {"fresh": self._fresh, "retry_errors": retry_errors}
-            yield schedule(self.job, self.asks, self.source, sheet, self.store, **options, on_rows=on_rows)
+            parts = self.job, self.asks, self.source, sheet, self.store
+            yield schedule(
+                *parts, fresh=self.fresh, retry_errors=retry_errors, since=self._since, on_rows=on_rows
+            )
+
+    @contextmanager
+    def until_published(self) -> Iterator[None]:
+        if self.fresh:
+            self.store.write_note(self._fresh_note, {"since": self.store.now()})
+        yield
+        if self.fresh or self._since:
+            self.store.write_note(self._fresh_note, {})
 
     def stamp(self) -> str | None:
         """The same for as long as the output would be. None when the input cannot be told unchanged."""
         job, exclude = self.job, self._own_files()
         with job.blame("input"):
-            source = source_stamp(self.places.input, base=job.base, params=job.params, exclude=exclude)
+            source = source_stamp(
+                self.places.input,
+                base=job.base,
+                params=job.params,
+                exclude=exclude,
+                by_content=self._shares_database,
+            )
         formats = [(each.fingerprint, each.describe(), str(each.fields)) for each in self.formats.values()]
         parts = [__version__, job.as_json(), formats, self.model.identity, self.limit, source]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if source else None
+
+    def _open_sink(self, key: str | None) -> Sink:
+        job, output = self.job, self.places.output
+        return open_sink(output, base=job.base, key=key, scratch=self.scratch, update_only=self._in_place)
+
+    @cached_property
+    def _shares_database(self) -> bool:
+        names = self.places.input.database, self.places.output.database
+        files = [(self.job.base / Path(name).expanduser()).resolve() for name in names if name]
+        return len(files) == 2 and files[0] == files[1]
+
+    @cached_property
+    def _in_place(self) -> bool:
+        """Whether the output is the very table that the job reads."""
+        read, written = self.places.input.table, self.places.output.table
+        if not (self._shares_database and read and written):
+            return False
+        from batchgen.io.duck import split_table
+
+        if split_table(read.lower()) != split_table(written.lower()):
+            return False
+        if self.places.output.mode != "merge":
+            raise JobError(
+                f"replacing `{written}`, which the job reads, would undo what others write to it meanwhile. "
+                "Use `mode: merge` with a `key`, or name another table."
+            )
+        return True
 
     @property
     def _output_key(self) -> str | None:

@@ -8,6 +8,7 @@ from tests.support.models import write_model
 
 if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread must not spin on another worker's core
 

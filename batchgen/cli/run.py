@@ -38,7 +38,7 @@ def run(
     \b
     Examples:
       batchgen run job.yaml
-      batchgen run job.yaml --limit 100 --output trial.parquet
+      batchgen run job.yaml --limit 100 --output out/trial.parquet
       batchgen run job.yaml --param day=2026-01-31 --max-time 90m --json
       batchgen run job.yaml --set engine.threads=4 --set max_tokens=64
 

@@ -133,18 +133,20 @@ class Engine:
 
         errors, remaining = {}, iter(chosen)
         for chunk in (chunk for chunk in step.chunks if chunk.chooses):
-            self._advance(chunk, list(islice(remaining, 1 + len(chunk.draft.choices))))
-            if not chunk.sequence.finished and (problem := self._too_long(chunk.sequence)):
+            problem = self._advance(chunk, list(islice(remaining, 1 + len(chunk.draft.choices))))
+            if not chunk.sequence.finished and (problem := problem or self._too_long(chunk.sequence)):
                 chunk.sequence.finished, errors[chunk.sequence] = True, problem
         self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
 
     def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
         return choose_tokens(self.model.head, self.model.forward(batch, self._cache), choices)
 
-    def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> None:
-        """Take the model's choices for as long as the draft that led to them was right."""
+    def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> str | None:
+        """Take the model's choices for as long as the draft that led to them was right. Returns an error."""
         sequence, draft = chunk.sequence, chunk.draft
         for token, decision in chosen:
+            if token is None:
+                return f"the model overflowed in {self.precision}. Try another `model.dtype`"
             drafted = len(sequence.tokens) - chunk.stop
             sequence.num_computed = len(sequence.tokens)
             sequence.choose(token, decision)
@@ -154,6 +156,7 @@ class Engine:
         self.totals.accepted_tokens += sequence.num_computed - chunk.stop
         if self.speculator:
             self.speculator.learn(sequence)
+        return None
 
     def _shrink(self, failed: Step) -> None:
         """Halve the batch. A sequence that runs out of memory one token at a time fails alone."""
@@ -176,4 +179,5 @@ class Engine:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)  # torch's CPU allocator
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")  # of the CPU, CUDA or MPS, and cuBLAS
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

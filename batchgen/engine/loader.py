@@ -52,7 +52,9 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
             "These kernels have no 8-bit dot instruction, so `quantize: int8` gains little or no speed."
         )
     if build is not None:
-        return (NativeInt8Kernels if quantize else NativeKernels)(build, dtype)
+        if quantize:
+            return NativeInt8Kernels(build, dtype)
+        return NativeKernels(build, dtype, allow_amx=settings.kernels != build)
     if settings.kernels == "auto":
         log.warning(
             "The native kernels are not built, so this run uses the much slower reference kernels. "
@@ -144,6 +146,8 @@ def start_engine(
         trial = partial(_engine, model, step_cost=step_cost)
         wanted = demand.pages(settings) * page_bytes + 2 * limits.max_sequences * model.state_bytes
         allowance, limits = gpu_room(model, limits, wanted, settings.kv_cache, trial)
+        if not demand.planned and settings.kv_cache is None:  # it lasts, and another model may come
+            allowance //= 2
     else:
         allowance = settings.kv_cache or int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY)
     if model.state_bytes:

@@ -12,7 +12,7 @@ from batchgen.engine.sequence import Choice
 
 Head = Callable[[Tensor, Tensor | None], Tensor]
 Logits = NDArray[np.float32]
-Chosen = tuple[int, Decision | None]
+Chosen = tuple[int | None, Decision | None]  # no token, where the arithmetic has overflowed
 
 # Full logits are large, so they are made for this many sequences at a time.
 FULL_HEAD_ROWS = 96
@@ -42,6 +42,8 @@ def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list
 def among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
     steered = logits if choice.bias is None else logits + choice.bias
     index = _pick(steered, choice)
+    if not steered[index] < np.inf:
+        return None, None
     if not choice.record:
         return int(few[index]), None
     return int(few[index]), Decision(choice.position, float(_softmax(steered)[index]), few, _softmax(logits))
@@ -49,6 +51,8 @@ def among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
 
 def _among_many(logits: Logits, choice: Choice) -> Chosen:
     token = int(logits.argmax())
+    if not logits[token] < np.inf:
+        return None, None
     if choice.sampling.temperature or not choice.allows(token):  # else the mask needs no unpacking
         bits = np.unpackbits(choice.mask.view(np.uint8), count=len(logits), bitorder="little")
         allowed = bits.view(np.bool_).nonzero()[0]

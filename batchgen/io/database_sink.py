@@ -38,7 +38,10 @@ _INCOMING = "batchgen_incoming"
 
 
 class DatabaseSink:
-    def __init__(self, spec: OutputSpec, base: Path, key: str | None, scratch: Path) -> None:
+    def __init__(
+        self, spec: OutputSpec, base: Path, key: str | None, scratch: Path, update_only: bool = False
+    ) -> None:
+        self._update_only = update_only
         assert spec.database is not None and spec.table is not None
         self._spec, self._key, self._scratch = spec, key, scratch
         self._database = local_database(spec.database, base)
@@ -161,7 +164,7 @@ class DatabaseSink:
             raise JobError(f"{self.name} is a view. Name a table for the output.")
         if self._spec.mode == "merge" and table_comment(db, self._table) is not None:
             assert self._key is not None
-            return merge_statements(db, incoming, target, self._key, self.name)
+            return merge_statements(db, incoming, target, self._key, self.name, insert=not self._update_only)
         return [
             f"CREATE SCHEMA IF NOT EXISTS {target.removesuffix('.' + identifier(self._table_name))}",
             f"CREATE OR REPLACE TABLE {target} AS {incoming}",

@@ -43,7 +43,7 @@ def snapshot(
         raise JobError(f"The input's {'query' if spec.query else 'table'} failed: {error}") from error
 
 
-def table_identity(spec: InputSpec, base: Path) -> list[str | None] | None:
+def table_identity(spec: InputSpec, base: Path, *, by_content: bool) -> list[str | None] | None:
     """None unless the input is a stored table: a view, like a query, can read anything."""
     if spec.database is None or spec.table is None:
         return None
@@ -51,6 +51,10 @@ def table_identity(spec: InputSpec, base: Path) -> list[str | None] | None:
     with connect(None, database, read_only=True) as db:
         if table_comment(db, spec.table) is None:
             return None
+        if by_content:
+            table = table_sql(db, spec.table)
+            sums = db.run(f"SELECT sum(hash(rowid, *COLUMNS(*))) FROM {table}")
+            return [str(database), ascii([db.run(f"DESCRIBE {table}"), sums])]
         return [str(database), file_stamp(database), file_stamp(database.with_name(f"{database.name}.wal"))]
 
 

@@ -8,7 +8,9 @@ _INTEGERS = {
 }
 
 
-def merge_statements(db: Session, incoming: str, target: str, key: str, name: str) -> list[str]:
+def merge_statements(
+    db: Session, incoming: str, target: str, key: str, name: str, *, insert: bool
+) -> list[str]:
     """Adds missing columns, updates the rows whose key is there, and inserts the others."""
     new = {row[0]: row[1] for row in db.run(f"DESCRIBE {incoming}")}
     old = {row[0].lower(): row[1] for row in db.run(f"DESCRIBE {target}")}
@@ -31,7 +33,8 @@ def merge_statements(db: Session, incoming: str, target: str, key: str, name: st
         f"MERGE INTO {target} AS t USING ({incoming}) AS s"
         f" ON t.{identifier(key)} IS NOT DISTINCT FROM s.{identifier(key)}"
         f" WHEN MATCHED THEN UPDATE SET {updates}"
-        f" WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({values})"
+        + f" WHEN NOT MATCHED THEN INSERT ({', '.join(columns)}) VALUES ({values})"
+        * insert
     )
     return statements
 

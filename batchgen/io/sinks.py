@@ -44,12 +44,14 @@ class Sink(Protocol):
         """Replaces the output in one step. The caller holds the lock."""
 
 
-def open_sink(spec: OutputSpec, *, base: Path, key: str | None, scratch: Path) -> Sink:
+def open_sink(
+    spec: OutputSpec, *, base: Path, key: str | None, scratch: Path, update_only: bool = False
+) -> Sink:
     """Touches nothing yet. `key` is the output column that `mode: merge` matches rows on."""
     if spec.path is None:
         from batchgen.io.database_sink import DatabaseSink
 
-        return DatabaseSink(spec, base, key, scratch)
+        return DatabaseSink(spec, base, key, scratch, update_only)
     if is_remote(spec.path):
         from batchgen.io.remote_sink import RemoteSink
 

@@ -56,13 +56,21 @@ def open_source(
 
 
 def source_stamp(
-    spec: InputSpec, *, base: Path, params: Mapping[str, Any], exclude: Sequence[Path] = ()
+    spec: InputSpec,
+    *,
+    base: Path,
+    params: Mapping[str, Any],
+    exclude: Sequence[Path] = (),
+    by_content: bool = False,
 ) -> str | None:
-    """Changes whenever the rows may have changed, and reads none. None for a query or a view."""
+    """Changes whenever the rows may have changed. None for a query or a view.
+
+    It reads no row, unless a table is stamped `by_content` because its file changes for other reasons.
+    """
     if spec.path is None:
         from batchgen.io.database_source import table_identity
 
-        identity: object = table_identity(spec, base)
+        identity: object = table_identity(spec, base, by_content=by_content)
     else:
         identity = [(file.name, file.stamp) for file in list_files(spec, base, exclude).files]
     return None if identity is None else hashlib.sha256(ascii((spec, identity)).encode()).hexdigest()[:32]

@@ -87,11 +87,14 @@ class AnswerStore:
         columns = {f.name: [getattr(answer, f.name) for answer in latest] for f in fields(StoredAnswer)}
         with writing(self._answers):
             self._create()
-            # Later than all that is stored, even if the clock was set back.
-            newest = max(segment_names(self._answers), default=None)
-            written = max(time.time_ns(), Segment(self._answers / newest).written + 1 if newest else 0)
+            written = self.now()
             batch = pa.RecordBatch.from_pydict(columns | {"written": [written] * len(latest)}, SCHEMA)
             self._intact[write_segment(self._answers, written, SCHEMA, bounded([batch]))] = True
+
+    def now(self) -> int:
+        """Later than all that is stored, even if the clock was set back."""
+        newest = max(segment_names(self._answers), default=None)
+        return max(time.time_ns(), Segment(self._answers / newest).written + 1 if newest else 0)
 
     def lookup(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
         """The latest answer for each key that has one, passing failures included."""

@@ -76,12 +76,12 @@ class Worksheet:
             self._writer.write(piece)
         self._count += batch.num_rows
 
-    def prepare(self, store: AnswerStore, *, fresh: bool, retry_errors: bool) -> Counts:
-        """Decides which prompts are pending."""
+    def prepare(self, store: AnswerStore, *, fresh: bool, retry_errors: bool, since: int = 0) -> Counts:
+        """Decides which prompts are pending. Answers written before `since` do not count."""
 
         def unanswered(segments: Sequence[Segment]) -> Mask:
             # The last entry stands for NOWHERE.
-            again = np.concatenate([*_worth_retrying(segments, retry_errors), [True]])
+            again = np.concatenate([*_worth_retrying(segments, retry_errors, since), [True]])
             return again[latest_places(segments, self._keys)]
 
         self._sorted.clear()
@@ -188,11 +188,11 @@ class Worksheet:
             slots = slots[batch.num_rows :]
 
 
-def _worth_retrying(segments: Sequence[Segment], retry_errors: bool) -> Iterator[Mask]:
-    for batch in scan(segments, ["passing", "status"] if retry_errors else ["passing"]):
-        again = (
-            pc.or_(batch["passing"], pc.equal(batch["status"], "error")) if retry_errors else batch["passing"]
-        )
+def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int) -> Iterator[Mask]:
+    for batch in scan(segments, ["passing", "written", *["status"] * retry_errors]):
+        again = pc.or_(batch["passing"], pc.less(batch["written"], since))
+        if retry_errors:
+            again = pc.or_(again, pc.equal(batch["status"], "error"))
         yield again.to_numpy(zero_copy_only=False)
 
 

@@ -6,7 +6,7 @@ seconds. A test holds the two equal.
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol
 
@@ -35,14 +35,16 @@ def plain_layout(messages: Sequence[Message], ending: str = "\n") -> str:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], *, thinking: bool) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], *, thinking: bool, today: date = date.min
+    ) -> None:
         self._variables = {
             **special_tokens,
             "enable_thinking": thinking,
             "tools": None,
             "documents": None,
             "raise_exception": _refuse,
-            "strftime_now": datetime.now().strftime,
+            "strftime_now": today.strftime,
         }
         self._template = _compile(source)
         # A multimodal model's template may see text only in a list of parts.

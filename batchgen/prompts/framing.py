@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import partial
 
 from batchgen.grammar import Thinking
@@ -47,10 +48,10 @@ def plain_framing(tokenizer: PromptTokenizer, *, verbatim: bool) -> Framing:
 
 
 def chat_framing(
-    tokenizer: PromptTokenizer, source: str, special_tokens: Mapping[str, str], thinking: int
+    tokenizer: PromptTokenizer, source: str, special_tokens: Mapping[str, str], thinking: int, today: date
 ) -> Framing:
     """A template may leave a think block open, close it, leave it to the model, or know of none."""
-    template = ChatTemplate(source, special_tokens, thinking=thinking > 0)
+    template = ChatTemplate(source, special_tokens, thinking=thinking > 0, today=today)
     style = next((style for style in _STYLES if style.sign in source), _STYLES[-1])
     ending = template([{"role": "user", "content": "probe"}]).rstrip()
     is_open = ending.endswith(style.opening.rstrip())

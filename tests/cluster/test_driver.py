@@ -290,3 +290,9 @@ def test_the_multi_gpu_example_fills_eight_gpus():
     assert (staffing.workers, staffing.gpus) == (4, 2)
     with pytest.raises(JobError, match="need 8 GPUs, and this machine has 4"):
         staff(job, [Node(cores=64, gpus=4)], local=True)
+
+
+def test_workers_get_the_priors_of_a_calibrated_job(project):
+    numbered(project, 40).job(schema=None, choices=["red", "green", "blue"], calibrate=True).run(None)
+    expected = project.table()
+    assert run_on(project, InProcess(), 2, fresh=True).generated == 40 and project.table() == expected

@@ -176,3 +176,12 @@ def test_sampled_answers_depend_on_seed_sample_and_prompt_alone():
     usual = answers(Limits(512, 64), 1)
     assert answers(Limits(5, 2), -1) == usual
     assert answers(Limits(512, 64), 1, seed=1) != usual != answers(Limits(512, 64), 1, sample=1)
+
+
+@pytest.mark.parametrize("width", [WIDTH, 1000], ids=["few tokens", "many"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_row_whose_logits_overflow_fails_alone(width, value):
+    model = ScriptedModel(lambda context: np.full(width, value if context[0] == 7 else 0.0))
+    requests = [Request([first], FreeGuide(width), 3) for first in (7, 8)]
+    broken, sound = drain(Engine(model, PagePool(8), Limits(64, 8)), requests)
+    assert "overflowed" in broken.error and sound.error is None and len(sound.tokens) == 3

@@ -63,10 +63,15 @@ def test_a_job_gives_the_references_answers_greedy_and_sampled(answers, caplog):
     assert "self-check" not in caplog.text and "CUDA graphs" not in caplog.text
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
+@pytest.mark.parametrize("fault", ["wrong", "raises", "wrong at the model's width"])
 def test_a_faulty_kernel_falls_back_to_the_reference_with_a_warning(answers, monkeypatch, caplog, fault):
     right = rowwise.gate
-    monkeypatch.setattr(rowwise, "gate", lambda *given: right(*given) * 1.1 if fault == "wrong" else 1 / 0)
+
+    def gate(x, activation):
+        assert fault != "raises"
+        return right(x, activation) * (1.1 if fault == "wrong" or x.shape[1] == 2 * 96 else 1)
+
+    monkeypatch.setattr(rowwise, "gate", gate)
     assert answers("triton") == answers("reference")
     assert "failed their self-check (gated activations" in caplog.text
 
@@ -177,7 +182,10 @@ def test_doctor_names_the_triton_kernel_that_fails(project, monkeypatch):
     monkeypatch.setattr(rowwise, "gate", lambda x, activation: x[:, : x.shape[1] // 2])
     code, found = doctor(project.file, "--set", "engine.kernels=triton")
     assert code == 1 and "CUDA graph" in [check["name"] for check in found["checks"]]
-    assert [check["name"] for check in found["checks"] if not check["ok"]] == ["gated activations"]
+    assert [check["name"] for check in found["checks"] if not check["ok"]] == [
+        "gated activations",
+        "matrix products",
+    ]
 
 
 @pytest.mark.slow

@@ -130,3 +130,9 @@ def test_masked_sampling_picks_what_the_host_picks(device, width):
         index = sample(own, sampling, uniforms[row]) if sampling.temperature else own.argmax()
         assert token == allowed[index]
         assert probability == pytest.approx(float(torch.tensor(own).softmax(0)[index]), rel=1e-3)
+
+
+def test_a_row_of_nan_has_no_probability(device):
+    ints, out = torch.tensor([[-1]], dtype=torch.int32, device=device), torch.empty(1, 2, device=device)
+    pick_tokens(torch.full((1, 40), torch.nan, device=device), ints, ints[0] * 0, out.new_zeros(1, 4), out)
+    assert out[0, 1].isnan()

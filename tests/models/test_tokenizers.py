@@ -1,10 +1,13 @@
 """Whole jobs on the kinds of tokenizer and chat template that models come with."""
 
 import json
+from datetime import date
+from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from batchgen import language_model
 from batchgen.job import ModelSpec
 from batchgen.language_model import find_model
 from tests.models.running import edit_config
@@ -62,3 +65,26 @@ def test_without_a_system_role_the_message_opens_the_first_turn(project, tmp_pat
     assert list(project.engine.prompts) == [
         "<|im_start|>user\nAnswer.\n\nmoss<|im_end|>\n<|im_start|>assistant\n"
     ]
+
+
+def test_a_template_that_prints_the_date_keeps_that_of_the_first_run(project, tmp_path, monkeypatch):
+    folder, today = (
+        write_model(tmp_path / "model", chat_template="{{ strftime_now('%F') }}" + CHATML),
+        [date(2026, 1, 31)],
+    )
+    monkeypatch.setattr(language_model, "date", SimpleNamespace(today=lambda: today[0]))
+    project.job(model=str(folder)).rows(["a"]).run()
+    today[0] = date(2026, 2, 1)
+    for fresh, printed in ((False, "2026-01-31"), (True, "2026-02-01")):
+        project.rows(["a", "b"]).run(fresh=fresh)
+        assert {prompt[:10] for prompt in project.engine.prompts} == {printed}
+
+
+@pytest.mark.parametrize("width", [400, 512])
+def test_a_draft_model_may_pad_its_head_otherwise(project, tmp_path, width):
+    project.job(model=str(write_model(tmp_path / "model", vocab_size=448))).rows(["moss", "a heron"]).run(
+        None
+    )
+    expected, draft = project.table(), write_model(tmp_path / "draft", vocab_size=width)
+    assert project.job(engine={"speculate": str(draft)}).run(None, fresh=True).drafted_tokens
+    assert project.table() == expected

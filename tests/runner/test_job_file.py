@@ -1,5 +1,7 @@
 """A wrong job says where it is wrong and what to change, and an ordinary file is read as it was meant."""
 
+import dataclasses
+
 import pytest
 
 from batchgen import JobError
@@ -93,3 +95,30 @@ def test_settings_and_parameters_from_the_command_line(tmp_path, monkeypatch):
     assert job.params == {"count": 7, "code": "007"} and job.base == tmp_path / "jobs"
     with pytest.raises(JobError, match="command line: unknown key `sytem`"):
         load_job("jobs/job.yaml", settings=["sytem=x"])
+
+
+def test_a_mistyped_parameter_is_refused_and_an_unused_one_is_not(project):
+    project.job(params={"day": "2026-01-31"})
+    with pytest.raises(JobError, match="no parameter `dya`. Did you mean `day`"):
+        load_job(project.file, params={"dya": "2026-02-01"})
+    assert load_job(project.file, params={"region": "north"}).params["day"] == "2026-01-31"
+
+
+def test_a_setting_inside_a_schema_file_is_refused(project):
+    with pytest.raises(JobError, match="`schema` is not a map"):
+        load_job(project.job(schema="venue.json").file, settings=["schema.properties.name.maxLength=20"])
+
+
+def test_another_output_on_the_same_store_keeps_its_endpoint(project):
+    project.job(output={"path": "s3://b/k.parquet", "endpoint": "http://127.0.0.1:9"})
+    assert load_job(project.file, output="s3://b/trial.parquet").output.endpoint == "http://127.0.0.1:9"
+    assert load_job(project.file, output="trial.parquet").output.endpoint is None
+
+
+def test_a_job_object_keeps_a_schema_that_is_a_dataclass_instance(project):
+    @dataclasses.dataclass
+    class Regex:
+        pattern: str
+
+    job = load_job(project.keys | {"schema": Regex("a+")})
+    assert load_job(job, settings=["seed=1"]).schema_ == Regex("a+")

@@ -6,11 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import duckdb
 import pytest
 
-from batchgen import BatchgenError, JobError, Unfinished, saving
+from batchgen import BatchgenError, JobError, Unfinished, checkpoint, saving
 from batchgen.io import AnswerStore
 from batchgen.jobfile import load_job
 from batchgen.upkeep import read_status, sweep
@@ -269,3 +270,69 @@ def test_merging_into_the_database_that_the_job_reads_while_others_write(slow_jo
         assert con.sql("SELECT said FROM said, other ORDER BY id").fetchall() == [
             (f"note {n}",) for n in range(6)
         ]
+
+
+@pytest.mark.parametrize("again", [True, False])
+def test_a_stopped_fresh_run_is_taken_up_where_it_stopped(slow_job, again):
+    slow_job.run(lambda prompt: '{"said": "stale"}')
+    with pytest.raises(KeyboardInterrupt):
+        slow_job.run(fresh=True, watch=when(5, interrupt))
+    assert slow_job.run(fresh=again).generated == 7 and slow_job.column("said") == TEXTS
+    assert slow_job.run(fresh=True).generated == 12
+
+
+@pytest.mark.parametrize("moved", ["own/model", "own/adapter"])
+def test_a_job_keeps_its_first_revision_and_says_when_there_is_a_newer(
+    project, tiny_model, monkeypatch, caplog, moved
+):
+    heads = {"own/model": "first", "own/adapter": "first"}
+
+    def small_files(name, revision, patterns):
+        folder = project.folder / "hub" / name / (revision or heads[name])
+        shutil.copytree(tiny_model, folder, dirs_exist_ok=True)
+        (folder / "adapter_config.json").write_text("{}")
+        return folder
+
+    monkeypatch.setattr(checkpoint, "_small_files", small_files)
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, timeout: SimpleNamespace(sha=heads[name]))
+    project.job(model={"name": "own/model", "adapter": "own/adapter"}).rows(["a"]).run()
+    heads[moved] = "second"
+    assert project.rows(["a", "b"]).run().generated == 1
+    assert f"{moved} has a newer revision" in caplog.text
+    assert project.run(fresh=True).generated == 2 and project.run().generated == 0
+
+
+class TestOneDatabase:
+    @pytest.fixture
+    def shop(self, project):
+        def sql(query):
+            with duckdb.connect(project.folder / "shop.duckdb") as db:
+                return db.execute(query).fetchall()
+
+        sql("CREATE TABLE t AS SELECT range AS id, 'row ' || range AS text, 'old' AS note FROM range(3)")
+        project.sql, table = sql, {"database": "shop.duckdb", "table": "t"}
+        return project.job(input=table, output=table | {"mode": "merge"}, key="id")
+
+    def test_merging_in_place_keeps_what_others_write_meanwhile_and_can_be_repeated(self, shop):
+        def reply(prompt):
+            shop.sql("UPDATE t SET note = 'new'; DELETE FROM t WHERE id = 0")
+            return echo(prompt)
+
+        shop.run(reply)
+        shop.sql("INSERT INTO t (id, text) VALUES (7, 'late')")
+        assert shop.run().generated == 1
+        rows = [(1, "new", "row 1"), (2, "new", "row 2"), (7, None, "late")]
+        assert shop.sql("SELECT id, note, said FROM t ORDER BY id") == rows
+        with pytest.raises(JobError, match="clashes with the input's column `note`"):
+            shop.job(schema=obj(note={"type": "string"})).run()
+
+    def test_replacing_the_input_is_refused(self, shop):
+        with pytest.raises(JobError, match="mode: merge"):
+            shop.job(output=shop.keys["input"]).run()
+
+    def test_an_unchanged_table_is_not_read_again(self, shop):
+        shop.job(output={"database": "shop.duckdb", "table": "answers"}).run()
+        phases = set()
+        assert shop.run(watch=lambda summary: phases.add(summary.phase)).ok == 3 and phases == {"done"}
+        shop.sql("UPDATE t SET text = 'other' WHERE id = 1")
+        assert shop.run().generated == 1

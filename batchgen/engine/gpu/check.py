@@ -25,8 +25,9 @@ _SAMPLINGS = (Sampling(), Sampling(0.7), Sampling(1.0, top_k=5), Sampling(1.3, t
 
 
 def check_triton(kernels: TritonKernels, layers: Iterable[Heads], vocab_size: int) -> Iterator[Check]:
-    """With a model's own shapes, the kernels that it checks are the very ones that the model will run."""
-    yield from selfcheck.check_kernels(kernels, ReferenceKernels(kernels.dtype, kernels.device), list(layers))
+    """After a model's first step, the kernels that it checks are the very ones that the model runs."""
+    reference = ReferenceKernels(kernels.dtype, kernels.device)
+    yield from selfcheck.check_kernels(kernels, reference, list(layers), kernels.sizes)
     yield run_check("grammar mask and sampling", 1e-3, partial(_sampling, kernels, vocab_size))
 
 

@@ -4,6 +4,7 @@ Where many tokens are allowed, a kernel masks and samples. Where few are, only t
 the host picks among them as it does on a CPU.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -73,7 +74,8 @@ class Choosing:
             self._wide, results[:start].reshape(-1, 2).tolist(), strict=True
         ):
             choice = self._choices[row]
-            chosen[row] = int(token), Decision(choice.position, probability) if choice.record else None
+            decision = Decision(choice.position, probability) if choice.record else None
+            chosen[row] = (None, None) if math.isnan(probability) else (int(token), decision)
         for row, few in self._narrow.items():
             chosen[row] = among_few(results[start : start + len(few)], few, self._choices[row])
             start += len(few)

@@ -36,14 +36,13 @@ def build_checked(build: Callable[[Kernels], BuiltModel], kernels: Kernels, voca
         if not kernels.layers or not (problem := _first_problem(kernels, vocab_size)):
             raise
     else:
-        problem = (
-            _first_problem(kernels, vocab_size) or run_check("a first step", 0, partial(_try, model)).problem
-        )
+        first_step = run_check("a first step", 0, partial(_try, model))
+        problem = _first_problem(kernels, vocab_size) or first_step.problem
         if not problem:
             return model
     log.warning(
         "The Triton kernels failed their self-check (%s), so this run uses the much slower reference kernels "
-        "on %s. `batchgen doctor` shows more, and `engine.kernels: reference` skips the attempt.",
+        "on %s. `engine.kernels: reference` skips the attempt.",
         problem,
         kernels.device,
     )
@@ -89,7 +88,7 @@ def _can_capture(model: BuiltModel, kernels: TritonKernels) -> bool:
 
 
 def _try(model: BuiltModel) -> float:
-    """Compiles the variants that only the model itself calls for, such as its own widths."""
+    """Compiles the model's own variants of the kernels, and shows them its widths."""
     engine = triton_engine(model, PagePool(2), Limits(16, 1), None, 1, graphs=False)
     list(engine.generate([Request([0, 1], AnyToken(model.config.vocab_size), max_tokens=1)]))
     return 0.0

@@ -84,4 +84,4 @@ def _grouped(columns: Tensor, width: int, *, gated: bool) -> Tensor:
         return torch.cat([_grouped(half, width // 2, gated=False) for half in columns.chunk(2)], dim=1)
     if missing := -len(columns) % width:
         columns = functional.pad(columns, (0, 0) * (columns.dim() - 1) + (0, missing))
-    return columns.unflatten(0, (-1, width))
+    return columns.reshape(-1, width, *columns.shape[1:])

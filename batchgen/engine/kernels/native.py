@@ -41,11 +41,11 @@ _NO_WINDOW = 2**31 - 1
 class NativeKernels:
     device = torch.device("cpu")
 
-    def __init__(self, build: str, dtype: torch.dtype) -> None:
-        self.name = f"cpu-{build}"
+    def __init__(self, build: str, dtype: torch.dtype, *, allow_amx: bool = False) -> None:
+        self._use_amx = allow_amx and build == "avx512_bf16" and dtype == torch.bfloat16 and has_amx()
+        self.name = "cpu-amx" if self._use_amx else f"cpu-{build}"
         self.dtype = dtype
         self.library = Library(build)
-        self._use_amx = build == "avx512_bf16" and dtype == torch.bfloat16 and has_amx()
         self._add_rms_norm = self.library.function("add_rms_norm", dtype)
         self._gate = self.library.function("gate", dtype)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
 
@@ -19,6 +19,15 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 CHECK_PAGES = 32
 _WIDTH = 320
 _PREFIX_PAGES = 18  # long enough to be shared, and to be split
+
+
+@dataclass
+class Sizes:
+    """The widths to check at, since Triton compiles a kernel anew for each."""
+
+    norm: int = _WIDTH
+    gate: int = _WIDTH
+    rotary: dict[Heads, int] = field(default_factory=dict)  # by default the whole head
 
 
 @dataclass(frozen=True)
@@ -77,13 +86,17 @@ def typical_layers() -> list[Heads]:
     ]
 
 
-def check_kernels(kernels: Kernels, reference: Kernels, layers: Iterable[Heads]) -> Iterator[Check]:
+def check_kernels(
+    kernels: Kernels, reference: Kernels, layers: Iterable[Heads], sizes: Sizes | None = None
+) -> Iterator[Check]:
+    sizes = sizes or Sizes()
     pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.dtype]
+    yield run_check("residual add and RMS norm", tolerance, partial(pair.norms, sizes.norm))
+    yield run_check("gated activations", tolerance, partial(pair.gates, sizes.gate))
     yield run_check("matrix products", tolerance, pair.matrices)
-    yield run_check("residual add and RMS norm", tolerance, pair.norms)
-    yield run_check("gated activations", tolerance, pair.gates)
     for heads in layers:
-        yield run_check(f"attention ({_describe(heads)})", tolerance, partial(pair.attention, heads))
+        rotary = sizes.rotary.get(heads, heads.dim)
+        yield run_check(f"attention ({_describe(heads)})", tolerance, partial(pair.attention, heads, rotary))
 
 
 def sample_steps() -> list[Batch]:
@@ -118,26 +131,27 @@ class _Pair:
             self._compare(lambda each, *both: each.output_head(weight)(*both), x, torch.arange(0, 96, 5)),
         )
 
-    def norms(self) -> float:
+    def norms(self, width: int) -> float:
         def both_norms(kernels: Kernels, x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
             normed = [kernels.add_rms_norm(x, residual, weight, 1e-5), kernels.rms_norm(x, weight, 1e-5)]
             return torch.cat([*(each.float() for each in normed), residual])
 
-        x, residual, weight = self._noise(5, _WIDTH), self._noise(5, _WIDTH), self._noise(_WIDTH)
+        x, residual, weight = self._noise(5, width), self._noise(5, width), self._noise(width)
         return self._compare(both_norms, x, residual.float(), weight.float())
 
-    def gates(self) -> float:
-        x = self._noise(5, 2 * _WIDTH) * 2
+    def gates(self, width: int) -> float:
+        x = self._noise(5, 2 * width) * 2
         return self._compare(
             lambda each, x: torch.cat([each.gate(x, name) for name in get_args(Activation)]), x
         )
 
-    def attention(self, heads: Heads) -> float:
+    def attention(self, heads: Heads, rotary: int) -> float:
         layers = {each: each.attention(heads, CHECK_PAGES) for each in self._both}
 
         def attend(batch: Batch, kernels: Kernels, qkv: Tensor, rotation: Tensor) -> Tensor:
             batch = on_device(batch, kernels.device)
-            return layers[kernels](qkv, rotation, batch, batch.choosers)
+            halves = [half[:, : rotary // 2] for half in rotation.chunk(2, dim=1)]
+            return layers[kernels](qkv, torch.cat(halves, dim=1) if rotary else None, batch, batch.choosers)
 
         steps = [(batch, attention_inputs(heads, len(batch.tokens), self._dtype)) for batch in sample_steps()]
         return max(self._compare(partial(attend, batch), *inputs) for batch, inputs in steps)

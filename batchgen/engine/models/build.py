@@ -4,7 +4,7 @@ import torch
 
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.adapter import Adapter
-from batchgen.engine.models.config import DecoderConfig, ModelConfig, ModelSource
+from batchgen.engine.models.config import DecoderConfig, ModelSource
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.models.refusals import too_big
@@ -14,7 +14,7 @@ from batchgen.engine.resources import free_memory
 
 def build_model(source: ModelSource, kernels: Kernels) -> BuiltModel:
     config = source.config
-    check_size(config, kernels)
+    check_size(source, kernels)
     weights = open_weights(source)
     with torch.inference_mode():
         if isinstance(config, DecoderConfig):
@@ -31,12 +31,18 @@ def open_weights(source: ModelSource) -> Weights:
     return Weights(source.fetch_weights(), adapter)
 
 
-def check_size(config: ModelConfig, kernels: Kernels, shards: int = 1) -> None:
-    stored = torch.bfloat16 if config.stored_dtype == "bfloat16" else torch.float32
-    bytes_each, free, place = kernels.bytes_per_weight(stored), free_memory(), "this machine"
-    if kernels.device.type == "cuda":
+def check_size(source: ModelSource, kernels: Kernels, shards: int = 1) -> None:
+    config, on_gpu = source.config, kernels.device.type == "cuda"
+    narrow = config.stored_dtype == "bfloat16" and not source.adapter  # merged weights are float32
+    bytes_each = kernels.bytes_per_weight(torch.bfloat16 if narrow else torch.float32)
+    room = {}
+    if not on_gpu or not isinstance(config, DecoderConfig):  # transformers loads into the host's memory
+        room["this machine"] = free_memory()
+    if on_gpu:
         unused = torch.cuda.memory_reserved(kernels.device) - torch.cuda.memory_allocated(kernels.device)
-        free = shards * (torch.cuda.mem_get_info(kernels.device)[0] + unused)
         place = "the GPU" if shards == 1 else f"this set of {shards} GPUs"
-    if config.num_parameters * bytes_each > free:
-        raise too_big(config.num_parameters, bytes_each, free, place)
+        room[place] = shards * (torch.cuda.mem_get_info(kernels.device)[0] + unused)
+    for place, free in room.items():
+        if config.num_parameters * bytes_each > free:
+            shardable = on_gpu and isinstance(config, DecoderConfig)
+            raise too_big(config.num_parameters, bytes_each, free, place, on_gpu=on_gpu, shardable=shardable)

@@ -40,7 +40,7 @@ def refuse_quantized(raw: Mapping[str, Any]) -> None:
         if settings and (method, raw["model_type"]) != ("mxfp4", "gpt_oss"):
             raise JobError(
                 f"this checkpoint is quantized with `{method}`, which is not supported. "
-                "Name the model's unquantized release; `model.quantize: int8` then makes it smaller."
+                "Name the model's unquantized release. On a CPU, `model.quantize: int8` makes that smaller."
             )
 
 
@@ -66,12 +66,14 @@ def refuse_unmergeable(settings: Mapping[str, Any]) -> None:
         raise JobError(f"the adapter uses `{used[0]}`, which cannot be merged here. {advice}")
 
 
-def too_big(parameters: int, bytes_each: int, free: int, place: str) -> JobError:
+def too_big(
+    parameters: int, bytes_each: int, free: int, place: str, *, on_gpu: bool, shardable: bool
+) -> JobError:
     smaller = [
         setting
         for size, setting in ((2, "`model.dtype: bfloat16`"), (1, "`model.quantize: int8`"))
-        if size < bytes_each and parameters * size <= free
-    ]
+        if size < bytes_each and parameters * size <= free and (size > 1 or not on_gpu)
+    ] + ["`engine.tensor_parallel` to spread it over more GPUs"] * shardable
     way_out = f"Set {smaller[0]}, or use" if smaller else "Use"
     return JobError(
         f"the model's {parameters / 1e9:.3g} billion weights need {parameters * bytes_each / 1e9:,.1f} GB, "

@@ -3,6 +3,7 @@
 A step's batch goes to the followers through their pipes, and the sums go through torch.distributed.
 """
 
+import os
 import pickle
 import shutil
 import subprocess
@@ -74,7 +75,7 @@ class ShardedModel:
     def __init__(self, source: ModelSource, size: int, kernels: Kernels, others: Callable[[int], Kernels]):
         config = self.config = _shardable(source, size)
         on_cpu = kernels.device.type == "cpu"
-        check_size(config, kernels, shards=1 if on_cpu else size)
+        check_size(source, kernels, shards=1 if on_cpu else size)
         self.kernels, self.kernels_name, self.broken = kernels, kernels.name, False
         self.followers: list[subprocess.Popen[bytes]] = []
         self._lock, self._numbers = threading.Lock(), count()
@@ -132,7 +133,8 @@ class ShardedModel:
 
 
 def follow() -> None:
-    orders, replies, sys.stdout = sys.stdin.buffer, sys.stdout.buffer, sys.stderr
+    orders, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must stay out of the pipe
     job, group = pickle.load(orders), _Group()
     with torch.inference_mode():
         try:

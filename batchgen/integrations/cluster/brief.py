@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from batchgen.integrations.cluster.folders import Folder
 from batchgen.job import Job, ModelSpec, QuestionSpec
 from batchgen.language_model import LanguageModel, find_model
 from batchgen.planner import Schedule
+from batchgen.priors import Priors
 from batchgen.question import Preamble, Question
 from batchgen.version import __version__
 
@@ -27,16 +29,21 @@ class QuestionBrief:
     form: Mapping[str, Any]
     options: Mapping[str, Any]
     preamble: Preamble
+    priors: Priors | None
     fingerprint: bytes
 
     @classmethod
     def of(cls, question: Question) -> "QuestionBrief":
         options = {name: getattr(question.spec, name) for name in QuestionSpec.model_fields.keys() - _WORDING}
-        return cls(_plain_form(question.format), options, question.preamble, question.fingerprint)
+        return cls(
+            _plain_form(question.format), options, question.preamble, question.priors, question.fingerprint
+        )
 
     def build(self, model: LanguageModel, precision: str) -> Question:
         answer_format = load_format(**self.form, base=Path())
         question = Question(model, precision, answer_format, QuestionSpec(**self.options), self.preamble)
+        if self.priors is not None:
+            question = question.with_priors(self.priors)
         if question.fingerprint != self.fingerprint:
             raise JobError(
                 "a worker would ask another question than the driver planned. "
@@ -49,6 +56,7 @@ class QuestionBrief:
 class Brief:
     version: str
     model: ModelSpec
+    today: date
     folders: Mapping[str, Folder]  # by the name that the job gives each
     questions: tuple[QuestionBrief, ...]
     settings: EngineSettings
@@ -59,12 +67,16 @@ class Brief:
     @classmethod
     def of(cls, job: Job, schedule: Schedule, start_engine: EngineStarter) -> "Brief":
         questions = [ask.question for ask in schedule.asks]
-        commit = questions[0].model.checkpoint.commit
+        model = questions[0].model
+        pins = {"revision": model.checkpoint.commit}
+        if model.adapter and model.adapter.commit:
+            pins["adapter"] = f"{model.adapter.name}@{model.adapter.commit}"
         names = filter(None, (job.model.name, job.model.adapter, job.engine.draft_model))
         paths = {name: job.base / Path(name).expanduser() for name in names}
         return cls(
             __version__,
-            job.model.model_copy(update={"revision": commit}) if commit else job.model,
+            job.model.model_copy(update=pins),
+            model.today,
             {name: Folder.of(path) for name, path in paths.items() if path.is_dir()},
             tuple(map(QuestionBrief.of, questions)),
             job.engine,
@@ -81,7 +93,7 @@ class Brief:
             )
         spec = self.model
         places = {"name": self.here(spec.name), "adapter": spec.adapter and self.here(spec.adapter)}
-        return find_model(spec.model_copy(update=places), Path.cwd())
+        return find_model(spec.model_copy(update=places), Path.cwd(), today=self.today)
 
     def here(self, name: str) -> str:
         """What this machine calls a model of the job's."""

@@ -21,7 +21,7 @@ from batchgen.job_problems import suggest
 log = logging.getLogger(__name__)
 
 KEYS: tuple[str, ...] = ("model", "system", "chat", "on_overflow", "state", "engine")
-KEYS += tuple(key for key in INHERITED if key != "confidence")  # a bare value has no place for one
+KEYS += tuple(key for key in INHERITED if key not in ("confidence", "calibrate"))  # those need a job
 YES, NO = "yes", "no"
 _REMEMBERED_FORMS = 256
 _REPEAT_SECONDS = 30.0

@@ -10,6 +10,7 @@ from torch import Tensor
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.interface import Activation, Heads, PagedAttention
 from batchgen.engine.kernels.reference import ReferenceAttention, ReferenceKernels
+from batchgen.engine.kernels.selfcheck import Sizes
 from batchgen.engine.kernels.triton import cache, flash, rowwise
 from batchgen.engine.kernels.triton.launch import launch, power_of_two
 from batchgen.engine.kernels.triton.plan import TILE_TOKENS, Plan, plan_attention
@@ -29,6 +30,7 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         super().__init__(dtype, device)
         self.layers: dict[tuple[Any, ...], Heads] = {}  # one of each kind of attention that it has built
+        self.sizes = Sizes()  # as it was last called with
         self.wanted_tiles = _INTERPRETER_TILES
         if self.device.type == "cuda":  # with 4 key heads or more, two programs for each multiprocessor
             self.wanted_tiles = max(
@@ -42,12 +44,14 @@ class TritonKernels(ReferenceKernels):
         return TritonAttention(self, heads, num_pages)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        self.sizes.norm = x.shape[-1]
         return rowwise.add_rms_norm(x, residual, weight, epsilon)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return rowwise.add_rms_norm(x, None, weight, epsilon)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        self.sizes.gate = x.shape[1] // 2
         return rowwise.gate(x, activation)
 
     def plan(self, batch: Batch) -> Plan:
@@ -80,6 +84,7 @@ class TritonAttention(ReferenceAttention):
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         planned = self._kernels.planned(batch)
+        self._kernels.sizes.rotary[self.heads] = 0 if rotation is None else rotation.shape[1]
         rotated = self._store(qkv.contiguous(), None if rotation is None else rotation.contiguous(), planned)
         out = qkv.new_empty(len(queries), self.heads.query * self.heads.dim)
         if len(queries):

@@ -7,6 +7,7 @@ number of the tokens that tie with it, which are kept lowest id first.
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from batchgen.engine.kernels.triton.launch import launch, power_of_two
 
@@ -20,10 +21,13 @@ _LARGEST_BLOCK = 4096
 def pick_tokens(logits: Tensor, masks: Tensor, mask_rows: Tensor, settings: Tensor, out: Tensor) -> None:
     """`out` is float32 [rows, 2]: the token, and its probability among the allowed at a temperature of 1.
 
+    The probability is NaN where no allowed logit is finite.
     `masks` is int32 [distinct masks, words], and `mask_rows` says which of them each row has.
     """
     rows, width = logits.shape
-    assert masks.shape[1] == triton.cdiv(width, 32) and width < 2**24  # float32 must hold a token exactly
+    assert width < 2**24  # float32 must hold a token exactly
+    if missing := triton.cdiv(width, 32) - masks.shape[1]:  # a draft model's head may be padded otherwise
+        masks = functional.pad(masks, (0, missing)).contiguous()
     block = min(power_of_two(width), _LARGEST_BLOCK)
     arguments = (logits.contiguous(), masks, mask_rows, settings, out)
     launch(_pick, (rows,), *arguments, WIDTH=width, BLOCK=block, num_warps=8)
@@ -56,7 +60,7 @@ def _pick(logits, masks, mask_rows, settings, out, WIDTH: tl.constexpr, BLOCK: t
         token = _sample(logits, mask, settings + row * _SETTINGS, peak, token, WIDTH, BLOCK)
         probability *= tl.exp(tl.load(logits + token) - peak)
     tl.store(out + row * 2, token.to(tl.float32))
-    tl.store(out + row * 2 + 1, probability)
+    tl.store(out + row * 2 + 1, tl.where(_finite(peak) == peak, probability, float("nan")))
 
 
 @triton.jit
