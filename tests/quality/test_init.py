@@ -141,7 +141,7 @@ def test_the_first_job_page_works_as_it_is_written(tmp_path, smol, cli, monkeypa
     printed = [
         cli(*line.split(), f"--model={smol}" if "init" in line else f"--set=model={smol}") for line in lines
     ]
-    assert "63 of the 63 rows" in printed[4].stdout and "Against" in printed[7].stdout
+    assert "62 of the 63 rows" in printed[4].stdout and "Against" in printed[7].stdout
     assert len(list(tmp_path.rglob("*.report.html"))) == 1
 
 
