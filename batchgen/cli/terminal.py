@@ -1,5 +1,6 @@
 """What every command does around its work: logging, signals, errors in words, JSON and the exit code."""
 
+import atexit
 import gc
 import json
 import logging
@@ -60,6 +61,7 @@ class Terminal:
         thresholds = gc.get_threshold()
         try:
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+            atexit.register(gc.freeze)  # and at exit it would go over them all again
             for number, previous in handlers.items():
                 if number != signal.SIGHUP or previous != signal.SIG_IGN:  # as under nohup
                     signal.signal(number, self._stop)
