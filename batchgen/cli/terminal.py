@@ -61,7 +61,7 @@ class Terminal:
         thresholds = gc.get_threshold()
         try:
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-            atexit.register(gc.freeze)  # and at exit it would go over them all again
+            atexit.register(_skip_last_collection)
             for number, previous in handlers.items():
                 if number != signal.SIGHUP or previous != signal.SIG_IGN:  # as under nohup
                     signal.signal(number, self._stop)
@@ -100,6 +100,11 @@ class Terminal:
             level, "%s", message, exc_info=error if unexpected or os.environ.get("BATCHGEN_DEBUG") else None
         )
         self.result({**self.partial(), "exit_code": self.exit_code, "error": message})
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # whose bindings would report their objects as leaked
+        gc.freeze()
 
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -189,7 +189,8 @@ def test_a_gated_model_is_asked_for_with_the_usual_token_and_a_refusal_is_explai
 
     class Gate(BaseHTTPRequestHandler):
         def do_GET(self):
-            tokens.append(self.headers["Authorization"])
+            if "someone/gated" in self.path:
+                tokens.append(self.headers["Authorization"])
             self.send_response(403)
             self.send_header("X-Error-Code", "GatedRepo")
             self.end_headers()

@@ -18,9 +18,10 @@ pytestmark = pytest.mark.slow
 THINGS = ["rain", "sand", "a lake", "toast", "a towel", "soup", "chalk", "fog", "a desert", "the sea"]
 MOMENTS = ["starting"] + ["planning"] * 4 + ["loading"] + ["generating"] * 3 + ["committing"] * 4
 MOMENTS += ["publishing"] * 4 + ["renaming"] * 3
+WINDOWS = {"planning": 0.1, "generating": 0.4, "publishing": 0.03}  # seconds
 
 
-def kill_at(project, moment, rng):
+def kill_at(project, moment, rng, patience):
     """Runs the job until `moment`. Returns whether the signal found it alive."""
     command = [BATCHGEN, "run", project.file, "--log-format", "json"]
     watched = {"committing": project.state / "answers", "renaming": project.output.parent}.get(moment)
@@ -36,14 +37,14 @@ def kill_at(project, moment, rng):
                 time.sleep(0.0002)
             time.sleep(rng.uniform(0, 0.002))
         else:
-            time.sleep(rng.uniform(0, {"planning": 0.1, "publishing": 0.03}.get(moment, 1.0)))
+            time.sleep(patience * rng.uniform(0, WINDOWS.get(moment, 1.0)))
         process.kill()
     return process.returncode == -signal.SIGKILL
 
 
 def test_twenty_kills_end_in_the_output_of_an_undisturbed_run(tmp_path, smol):
     rng = random.Random(4)
-    texts = [f"{rng.choice(THINGS)} on day {n}" for n in range(8 * len(MOMENTS))]
+    texts = [f"{rng.choice(THINGS)} on day {n}" for n in range(16 * len(MOMENTS))]
     projects = []
     for name in ("calm", "killed"):
         (tmp_path / name).mkdir()
@@ -59,15 +60,19 @@ def test_twenty_kills_end_in_the_output_of_an_undisturbed_run(tmp_path, smol):
         zip(calm.column("text"), zip(calm.column("wet"), calm.column("word"), strict=True), strict=True)
     )
 
-    count, stored, hits = 4, 0, 0
+    count, stored, patience, moments = 4, 0, 1.0, rng.sample(MOMENTS, len(MOMENTS))
     grow(killed, count).run(reply=None)
-    for moment in rng.sample(MOMENTS, len(MOMENTS)):
-        previous, count = killed.table(), count + 7
+    while moments:
+        moment, previous, count = moments[-1], killed.table(), count + 7
+        assert count < len(texts), "too many runs finished before their kill"
         grow(killed, count)
         if moment in ("publishing", "renaming"):  # the same work in this process, which has the model loaded
             killed.job(output="out/other.parquet").run(reply=None)
             killed.job(output="out/answers.parquet")
-        hits += kill_at(killed, moment, rng)
+        if kill_at(killed, moment, rng, patience):
+            patience, moments = 1.0, moments[:-1]
+        else:  # the run was quicker, so the same moment is tried sooner
+            patience /= 4
 
         table = pq.read_table(killed.output)  # whole, and either the previous output or the new one
         assert table.equals(previous) or table["id"].to_pylist() == list(range(40_000 + count))
@@ -80,7 +85,6 @@ def test_twenty_kills_end_in_the_output_of_an_undisturbed_run(tmp_path, smol):
     done = grow(killed, len(texts)).command("run", "--json")
     assert json.loads(done.stdout)["generated"] == len(texts) - stored
     assert killed.table().equals(calm.table())
-    assert hits == len(MOMENTS) == 20
     leftovers = {path.name for path in killed.output.parent.iterdir()} - {"answers.parquet", "other.parquet"}
     assert all(name == ".batchgen" or name.endswith(".lock") for name in leftovers), leftovers
     assert not list(killed.state.glob("scratch/*"))
