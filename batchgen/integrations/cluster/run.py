@@ -15,6 +15,7 @@ from batchgen.integrations.cluster.staffing import Staffing, staff
 from batchgen.job import Job
 from batchgen.planner import Schedule
 from batchgen.runner import Run
+from batchgen.summary import Summary
 
 _STORE_BYTES = 256 << 20  # rows, answers and pieces of a model folder pass through it
 
@@ -33,6 +34,13 @@ def check_cluster(job: Job) -> None:
 
 
 class ClusterRun(Run):
+    _until_done: ExitStack | None = None
+
+    def execute(self) -> Summary:
+        """Ray takes seconds to shut down, which the output need not wait for."""
+        with ExitStack() as self._until_done:
+            return super().execute()
+
     def _steps(self, schedule: Schedule) -> Generator[list[Answered], None, None]:
         job, summary, pending = self.job, self.summary, schedule.pending()
         for first in pending:  # Ray starts only for a prompt that needs the model
@@ -55,7 +63,7 @@ class ClusterRun(Run):
         with ExitStack() as stack:
             with summary.loading():
                 brief = Brief.of(job, schedule, self.options.start_engine)
-                backend, staffing = stack.enter_context(self._cluster())
+                backend, staffing = (self._until_done or stack).enter_context(self._cluster())
             queue = WorkQueue(chain([first], pending), schedule.counts.pending, staffing.workers)
             yield from Driver(backend, brief, staffing, questions, queue, summary).steps(self._loaded)
 
