@@ -5,7 +5,6 @@
 Each changed run lies between two unchanged ones. `--only avx2` and the like force an instruction set.
 """
 
-import argparse
 import json
 import random
 import statistics
@@ -25,7 +24,7 @@ from batchgen.jobfile import load_job
 from batchgen.planner import Schedule
 from batchgen.runner import Options, Run
 from benchmarks.measure import in_folder
-from benchmarks.workloads import job_and_rows
+from benchmarks.workloads import job_parser
 
 
 class Unsorted(Run):
@@ -97,12 +96,8 @@ def run(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
+    parser = job_parser(__doc__)
     parser.add_argument("--only", action="append", choices=[*CHANGES, *BUILDS])
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     for file, rows in arguments.jobs:

@@ -32,7 +32,7 @@ from batchgen.workspace import inspect_workspace
 from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share
-from benchmarks.workloads import job_and_rows
+from benchmarks.workloads import job_parser
 
 MODULES = {"vllm": "vllm", "openvino": "openvino_genai"}
 INT8 = "batchgen int8"
@@ -156,13 +156,9 @@ def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
+    parser = job_parser(__doc__)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=PYTHON")
     parser.add_argument("--option", action="append", default=[], metavar="PEER.KEY=JSON")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--int8", action="store_true", help="also run batchgen with `quantize: int8`")
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()

@@ -21,14 +21,13 @@ from torch import Tensor
 
 from batchgen.doctor import hardware
 from batchgen.engine import loader
-from batchgen.engine.gpu.sizing import AnyToken
 from batchgen.engine.gpu.start import build_checked
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.config import DecoderConfig
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.families import decoder_config
 from batchgen.engine.models.weights import Weights
-from batchgen.engine.request import Request
+from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.settings import Demand, EngineSettings
 from benchmarks.ceiling import layer_flops
 

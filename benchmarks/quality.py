@@ -7,7 +7,6 @@ python -m benchmarks.quality classify.yaml:1024 extract.yaml:512 docqa.yaml --on
 `auroc` and `calibration` do not depend on load. `cost` and `estimate` need a quiet machine.
 """
 
-import argparse
 import json
 import statistics
 import subprocess
@@ -20,7 +19,7 @@ from typing import Any
 from batchgen.jobfile import load_job
 from batchgen.quality.scoring import Evaluation, evaluate
 from benchmarks.measure import in_folder, run_job
-from benchmarks.workloads import job_and_rows
+from benchmarks.workloads import job_parser
 
 
 @dataclass(frozen=True)
@@ -103,12 +102,8 @@ def _rounded(value: float | None) -> float | None:
 
 def main() -> None:
     measures = {each.__name__: each for each in (auroc, calibration, cost, estimate)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
+    parser = job_parser(__doc__)
     parser.add_argument("--only", action="append", choices=list(measures))
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--repeats", type=int, default=3, help="for cost and estimate")
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:

@@ -6,7 +6,6 @@ Each side runs in a process of its own with no stored answers, and they take tur
 reading the input to writing a Parquet file, less the time for imports, the tokenizer and the weights.
 """
 
-import argparse
 import json
 import multiprocessing
 import statistics
@@ -26,7 +25,7 @@ from batchgen.jobfile import load_job
 from batchgen.language_model import find_model
 from batchgen.workspace import open_workspace
 from benchmarks.measure import in_folder, run_job
-from benchmarks.workloads import job_and_rows
+from benchmarks.workloads import job_parser
 
 
 def measure(job: Path, rows: int | None, settings: list[str], repeats: int) -> dict[str, Any]:
@@ -81,11 +80,7 @@ def same_rows(by_sql: pa.Table, by_run: pa.Table) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser = job_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:

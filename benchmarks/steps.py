@@ -3,7 +3,6 @@
 python -m benchmarks.steps classify.yaml:1024 extract.yaml:512 docqa.yaml
 """
 
-import argparse
 import json
 import time
 from collections import Counter
@@ -15,7 +14,7 @@ from batchgen.engine.core import Engine
 from batchgen.engine.kernels.library import Library
 from batchgen.engine.models.decoder import Decoder
 from benchmarks.ablation import run
-from benchmarks.workloads import job_and_rows
+from benchmarks.workloads import job_parser
 
 seconds: Counter[str] = Counter()
 within: list[str] = []
@@ -39,11 +38,7 @@ def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser = job_parser(__doc__)
     parser.add_argument("--by-kernel", action="store_true", help="call each from Python, which adds time")
     arguments, find = parser.parse_args(), Library.function
     with (

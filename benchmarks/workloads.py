@@ -57,12 +57,17 @@ def job_and_rows(text: str) -> tuple[Path, int | None]:
     return (Path(path), int(rows)) if rows.isdigit() else (Path(text), None)
 
 
-def main() -> None:
+def job_parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("jobs", nargs="+", type=job_and_rows, metavar="JOB[:ROWS]")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    return parser
+
+
+def main() -> None:
+    parser = job_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:

@@ -113,26 +113,28 @@ class Engine:
             yield from self.step()
 
     def _run(self, step: Step) -> None:
-        chunks = [chunk for chunk in step.chunks if chunk.chooses]
-        choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
         try:
             with torch.inference_mode():
-                chosen = self._compute(Batch.of(step), choices)
+                chosen = self._compute(Batch.of(step), step.choices)
         except BaseException as error:
-            self.scheduler.abandon(step)
-            if not is_out_of_memory(error):
-                raise
-            self._shrink(step)
+            self._recover(step, error)
             return
         self.scheduler.complete(step)
         self._settle(step, chosen)
+
+    def _recover(self, failed: Step, error: BaseException) -> None:
+        """Undo the step, and raise the error unless a smaller batch may cure it."""
+        self.scheduler.abandon(failed)
+        if not _out_of_memory(error):
+            raise error
+        self._shrink(failed)
 
     def _settle(self, step: Step, chosen: list[Chosen]) -> None:
         self.totals.steps += 1
         self.totals.computed_tokens += step.num_tokens
 
         errors, remaining = {}, iter(chosen)
-        for chunk in (chunk for chunk in step.chunks if chunk.chooses):
+        for chunk in step.choosing:
             problem = self._advance(chunk, list(islice(remaining, 1 + len(chunk.draft.choices))))
             if not chunk.sequence.finished and (problem := problem or self._too_long(chunk.sequence)):
                 chunk.sequence.finished, errors[chunk.sequence] = True, problem
@@ -176,7 +178,7 @@ class Engine:
         return f"it needs {len(sequence.tokens):,} tokens, and the whole KV cache holds {capacity:,}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def _out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")  # of the CPU, CUDA or MPS, and cuBLAS

@@ -17,7 +17,7 @@ from torch import Tensor
 from batchgen.engine.core import Engine
 from batchgen.engine.models.decoder import Cache
 from batchgen.engine.pages import PAGE_SIZE, Page, common_length, pages_for
-from batchgen.engine.request import Request
+from batchgen.engine.request import AnyToken, Request
 from batchgen.errors import JobError
 
 log = logging.getLogger(__name__)
@@ -36,24 +36,6 @@ class Pages:
     @property
     def count(self) -> int:
         return len(self.data)
-
-
-class _OneChoice:
-    """The least guide that makes an engine compute a whole prompt."""
-
-    done = False
-
-    def forced(self) -> Sequence[int]:
-        return ()
-
-    def allowed(self) -> NDArray[np.uint32]:
-        return np.array([0b11], np.uint32)
-
-    def accept(self, token: int) -> None:
-        self.done = True
-
-    def fork(self) -> "_OneChoice":
-        return _OneChoice()
 
 
 class Handoff:
@@ -75,7 +57,7 @@ class Handoff:
     def compute(self, prompts: Sequence[Sequence[int]], known: Sequence[int]) -> dict[int, Pages]:
         """Each prompt's pages, by its index, less those that it shares with the one before or `known`."""
         firsts = [common_length(a, b) // PAGE_SIZE for a, b in zip([known, *prompts], prompts, strict=False)]
-        requests = {Request(prompt, _OneChoice(), 1): n for n, prompt in enumerate(prompts) if prompt}
+        requests = {Request(prompt, AnyToken(2), 1): n for n, prompt in enumerate(prompts) if prompt}
         parcel = {}
         for completion in self._engine.generate(requests):  # no step runs before the next is asked for
             index, prompt = requests[completion.request], completion.request.prompt

@@ -35,6 +35,28 @@ class Guide(Protocol):
         """A copy that can go on without moving this one."""
 
 
+class AnyToken:
+    """A guide that allows everything and never ends."""
+
+    done = False
+
+    def __init__(self, width: int) -> None:
+        bits = np.arange(width + -width % 32) < width
+        self._mask = np.packbits(bits, bitorder="little").view(np.uint32)
+
+    def forced(self) -> list[int]:
+        return []
+
+    def allowed(self) -> NDArray[np.uint32]:
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        pass
+
+    def fork(self) -> "AnyToken":
+        return self
+
+
 class Steering(Protocol):
     def __call__(self, output: Sequence[int], allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
         """What to add to the logits of the few tokens that are allowed after `output`."""

@@ -65,6 +65,15 @@ class Step:
     spans: list[Span] = field(default_factory=list)
 
     @property
+    def choosing(self) -> list[Chunk]:
+        return [chunk for chunk in self.chunks if chunk.chooses]
+
+    @property
+    def choices(self) -> list[Choice]:
+        """In the order of the batch's choosers. Valid until the step's tokens are taken."""
+        return [each for chunk in self.choosing for each in (chunk.sequence.choice, *chunk.draft.choices)]
+
+    @property
     def num_tokens(self) -> int:
         return sum(chunk.stop - chunk.start + len(chunk.draft.tokens) for chunk in self.chunks)
 

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.core import Engine, Model, is_out_of_memory
+from batchgen.engine.core import Engine, Model
 from batchgen.engine.pages import PagePool, pages_for
 from batchgen.engine.request import Completion
 from batchgen.engine.sampler import Chosen
@@ -117,19 +117,14 @@ class OverlappingEngine(LaunchingEngine):
             scheduler.running, scheduler.limits = everyone + scheduler.running[len(present) :], limits
 
     def _take_off(self, step: Step) -> None:
-        chunks = [chunk for chunk in step.chunks if chunk.chooses]
-        choices = [choice for chunk in chunks for choice in (chunk.sequence.choice, *chunk.draft.choices)]
         try:
-            wait = self.launch(Batch.of(step), choices)
+            wait = self.launch(Batch.of(step), step.choices)
         except BaseException as error:
             self._flight = None  # its sequences start again with the rest
-            self.scheduler.abandon(step)
-            if not is_out_of_memory(error):
-                raise
-            self._shrink(step)
+            self._recover(step, error)
             return
         self.scheduler.complete(step)
-        self._land(_Flight(step, {chunk.sequence for chunk in chunks}, wait))
+        self._land(_Flight(step, {chunk.sequence for chunk in step.choosing}, wait))
 
     def _land(self, following: _Flight | None) -> None:
         flight, self._flight = self._flight, following

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from batchgen.engine.core import Engine
 from batchgen.engine.gpu.device import free_on
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
-from batchgen.engine.request import Request
+from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.snapshots import states_within
 from batchgen.errors import JobError
@@ -72,25 +70,3 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     before = torch.cuda.memory_reserved(device)
     work()
     return torch.cuda.max_memory_reserved(device) - before
-
-
-class AnyToken:
-    """A guide that allows everything and never ends."""
-
-    done = False
-
-    def __init__(self, width: int) -> None:
-        bits = np.arange(width + -width % 32) < width
-        self._mask = np.packbits(bits, bitorder="little").view(np.uint32)
-
-    def forced(self) -> list[int]:
-        return []
-
-    def allowed(self) -> NDArray[np.uint32]:
-        return self._mask
-
-    def accept(self, token: int) -> None:
-        pass
-
-    def fork(self) -> "AnyToken":
-        return self

@@ -9,7 +9,6 @@ from batchgen.engine.gpu.check import check_graph, check_triton
 from batchgen.engine.gpu.device import free_on
 from batchgen.engine.gpu.engine import LaunchingEngine, OverlappingEngine
 from batchgen.engine.gpu.launcher import WITHOUT_GRAPHS, DeviceModel, Launcher
-from batchgen.engine.gpu.sizing import AnyToken
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import run_check
@@ -17,7 +16,7 @@ from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PagePool
-from batchgen.engine.request import Request
+from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.speculation import Speculator
 
