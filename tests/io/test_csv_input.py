@@ -158,7 +158,7 @@ def test_a_bad_file_gets_its_line_and_a_remedy_that_works(tmp_path, content, mes
         ("id,text\n1,café\n".encode() + b"2,caf\xe9\n", "line 3: the text after '2,caf' is not valid utf-8"),
         ("id,text\n1,a\n".encode("utf-16") + b"\0\xd8x\0", "line 3: .*not valid utf-16"),
         (b"PK\x03\x04rest", "Excel workbook"),
-        (gzip.compress(b"id\n"), "Add .gz"),
+        (gzip.compress(b"id\n", mtime=0), "Add .gz"),
         ("```csv\nid\n1\n```\n", "code fence"),
     ],
 )
