@@ -13,7 +13,7 @@ from batchgen.engine import loader
 from batchgen.engine.gpu.device import free_on, why_no_gpu
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.int8 import ReferenceInt8Kernels
-from batchgen.engine.kernels.interface import Kernels
+from batchgen.engine.kernels.interface import Kernels, dtype_name
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import Check, check_kernels, typical_layers
 from batchgen.engine.settings import EngineSettings, Precision
@@ -66,7 +66,7 @@ def diagnose(settings: EngineSettings, precision: Precision = "auto") -> Diagnos
         threads=torch.get_num_threads(),
         free_bytes=free_on(kernels.device),
         kernels=kernels.name,
-        precision=str(kernels.dtype).removeprefix("torch."),
+        precision=dtype_name(kernels.operands),
         cpu_kernels=usable_builds(),
         notes=_notes(settings, kernels),
         checks=_checks(kernels, quantized=precision.endswith("int8")),

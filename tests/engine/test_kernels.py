@@ -1,7 +1,5 @@
 """Every native build that this machine can run, against the torch reference."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -9,16 +7,14 @@ from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.interface import DeltaRule, Heads
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
-from tests.support.kernels import assert_close, check_attention, check_rowwise, variant
-
-CASES = list(itertools.product(usable_builds(), [torch.float32, torch.bfloat16]))
+from tests.support.kernels import NATIVE_CASES, assert_close, check_attention, check_rowwise, variant
 
 
-@pytest.fixture(params=CASES, ids=str)
+@pytest.fixture(params=NATIVE_CASES, ids=str)
 def pair(request):
-    build, dtype = request.param
     torch.manual_seed(0)
-    return NativeKernels(build, dtype), ReferenceKernels(dtype)
+    native = NativeKernels(*request.param)
+    return native, ReferenceKernels(native.dtype)
 
 
 def test_the_native_kernels_are_built():

@@ -1,20 +1,15 @@
 """The native matrix products, in every build that this machine can run."""
 
-import itertools
-
 import pytest
 import torch
 
-from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
-from tests.support.kernels import assert_close
-
-CASES = list(itertools.product(usable_builds(), [torch.float32, torch.bfloat16]))
+from tests.support.kernels import NATIVE_CASES, assert_close
 
 
-@pytest.fixture(params=CASES, ids=str)
+@pytest.fixture(params=NATIVE_CASES, ids=str)
 def kernels(request):
     torch.manual_seed(0)
     return NativeKernels(*request.param)
@@ -28,7 +23,7 @@ def test_products_match_float64(kernels, shape, stored):
     rows, depth, columns = shape
     x = torch.randn(rows, depth).to(kernels.dtype)
     weight, bias = (torch.randn(columns, depth) / depth**0.5).to(stored), torch.randn(columns)
-    tolerance = 2e-5 if kernels.dtype == torch.float32 else 4e-2
+    tolerance = {torch.float32: 2e-5, torch.int16: 1.5e-3, torch.bfloat16: 4e-2}[kernels.operands]
     for offset in (None, bias):
         expected = x.double() @ weight.double().T + (0 if offset is None else offset)
         actual = kernels.linear(weight, offset)(x)
@@ -40,11 +35,39 @@ def test_products_match_float64(kernels, shape, stored):
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize("kind", [NativeKernels, NativeInt8Kernels])
 def test_a_gated_product_is_the_product_and_then_the_gate(kernels, shape, activation, kind):
-    (rows, depth, pairs), own = shape, kind(kernels.library.build, kernels.dtype)
+    (rows, depth, pairs), own = shape, kind(kernels.library.build, kernels.operands)
     x = torch.randn(rows, depth).to(own.dtype)
     weight, bias = (torch.randn(2 * pairs, depth) / depth**0.5).bfloat16(), torch.randn(2 * pairs)
     expected = own.gate(own.linear(weight, bias)(x), activation)
     assert_close(own.gated_linear(weight, bias, activation)(x), expected, own.dtype)
+
+
+@pytest.mark.parametrize("depth", [2, 6, 64, 768, 770, 14336])
+def test_the_worst_rows_overflow_no_sum(kernels, depth):
+    """Each row meets itself and its opposite: flat ones, single peaks, zeros, and sizes far from 1."""
+    peak = torch.eye(3, depth)
+    shapes = torch.cat([torch.ones(1, depth), torch.randn(1, depth).sign(), torch.randn(1, depth), peak])
+    x = torch.cat([shapes * size for size in (1, -1, 0, 1e-9, 1e9)]).bfloat16()
+    actual, wide = kernels.linear(x, None)(x.to(kernels.dtype)).double(), x.double()
+    lengths = wide.norm(dim=1)
+    assert ((actual - wide @ wide.T).abs() <= 5e-3 * lengths[:, None] * lengths).all()
+
+
+def test_products_are_no_worse_than_in_bfloat16_beside_outlier_channels(kernels):
+    x, weight = torch.randn(40, 4096), torch.randn(50, 4096).bfloat16()
+    x[:, 7] *= 200
+    weight[:, 7] /= 200
+    exact, rounded = x @ weight.float().T, (x.bfloat16().float() @ weight.float().T).bfloat16()
+    actual = kernels.linear(weight, None)(x.to(kernels.dtype))
+    assert (actual - exact).norm() < 1.05 * (rounded - exact).norm()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_an_overflow_shows_in_its_own_row_alone(kernels, bad):
+    x = torch.randn(3, 900).to(kernels.dtype)
+    x[1, 800] = bad
+    finite = kernels.linear(torch.randn(20, 900), None)(x).isfinite()
+    assert finite[::2].all() and not finite[1].any()
 
 
 @pytest.mark.skipif(not has_onednn_bf16(), reason="torch has no bf16 products for this processor")

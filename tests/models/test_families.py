@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.models.decoder import Decoder
 from tests.models import zoo
 from tests.models.running import assert_matches, branching_prompts, expected_logits, load, run
@@ -36,8 +37,11 @@ def test_float32_matches_transformers_with_chunks_sharing_and_preemption(case, k
     assert engine.totals.computed_tokens < sum(map(len, branching_prompts()))
 
 
-def test_native_bfloat16_is_as_close_as_that_of_transformers_and_independent_of_the_batch(case):
-    model, prompts = load(case.folder, precision="bfloat16"), branching_prompts()
+@pytest.mark.parametrize("precision", ["bfloat16", *["int16"] * ("avx2" in usable_builds())])
+def test_16_bits_are_as_close_as_transformers_in_bfloat16_and_independent_of_the_batch(case, precision):
+    model = load(case.folder, *(("avx2", "auto") if precision == "int16" else ("cpu", precision)))
+    assert model.precision == precision
+    prompts = branching_prompts()
     tokens, logits, _ = run(model, prompts)
     expected = expected_logits(case.reference, prompts, tokens)
     rounded = expected_logits(copy.deepcopy(case.reference).bfloat16(), prompts, tokens)

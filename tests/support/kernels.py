@@ -5,6 +5,7 @@ import random
 import torch
 
 from batchgen.engine.batch import Batch
+from batchgen.engine.kernels.builds import WITH_INT16, usable_builds
 from batchgen.engine.kernels.interface import HeadNorm, Heads
 from batchgen.engine.models.interface import on_device
 from batchgen.engine.pages import PagePool
@@ -13,7 +14,13 @@ from batchgen.engine.scheduler import Limits, Scheduler
 from batchgen.engine.sequence import Sequence
 from tests.support.guides import FreeGuide
 
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCES = {torch.float32: 2e-5, torch.int16: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# Every build that this machine can run, with every type of operand that it has.
+NATIVE_CASES = [
+    (build, operands)
+    for build in usable_builds()
+    for operands in (torch.float32, torch.bfloat16, *[torch.int16] * (build in WITH_INT16))
+]
 
 
 def assert_close(actual, expected, dtype, slack=1):
@@ -88,4 +95,4 @@ def check_attention(pair, heads, rotary_dim, batches=None):
         for layer, device in zip(layers, (kernels.device for kernels in pair), strict=True):
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotary_dim else None
             results.append(layer(qkv.to(device), rotation, on_device(batch, device), queries.to(device)))
-        assert_close(*results, dtype)
+        assert_close(*results, pair[0].operands)

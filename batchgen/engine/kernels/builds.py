@@ -13,6 +13,7 @@ LIBRARIES = {
     "avx512_vnni": "avx512",
     "avx512_bf16": "avx512_bf16",
 }
+WITH_INT16 = frozenset({"avx2", "avx2_vnni"})
 WITH_INT8_DOT = frozenset({"neon_dot", "avx2_vnni", "avx512_vnni", "avx512_bf16"})
 
 

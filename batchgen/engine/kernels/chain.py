@@ -48,7 +48,10 @@ class Chain:
         self._widths = [width, *(int(self._products["columns"][:, n].max()) for n in (0, 2))]
         self._widths.append(int(self._products["depth"][:, 1].max()))
 
-        norm, attend = (library.pointer(name, kernels.dtype) for name in ("add_rms_norm", "attention"))
+        norm, attend = (
+            library.pointer("add_rms_norm", kernels.dtype),
+            library.pointer("attention", kernels.operands),
+        )
         self._calls = np.zeros((len(links), 7, 2), np.uint64)  # a kernel, and its arguments
         for n, link in enumerate(links):
             first, second = ((norm, self._norms[n, at:].ctypes.data) for at in range(2))

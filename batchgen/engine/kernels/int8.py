@@ -9,7 +9,7 @@ from torch.nn import functional
 from batchgen.engine.kernels.builds import WITH_INT8_DOT
 from batchgen.engine.kernels.interface import Activation, Linear, OutputHead
 from batchgen.engine.kernels.library import Library, arguments
-from batchgen.engine.kernels.matrices import Matrix
+from batchgen.engine.kernels.matrices import Matrix, offsets, readable
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
 
@@ -19,8 +19,8 @@ _Quantize = arguments("x out scales", "rows depth")
 
 
 class NativeInt8Kernels(NativeKernels):
-    def __init__(self, build: str, dtype: torch.dtype) -> None:
-        super().__init__(build, dtype)
+    def __init__(self, build: str, operands: torch.dtype) -> None:
+        super().__init__(build, operands)
         self.name += "-int8"
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
@@ -58,13 +58,11 @@ def _int8_matrix(
     dtypes: tuple[torch.dtype, torch.dtype],
     activation: Activation | None = None,
 ) -> Matrix:
-    columns, depth = weight.shape
-    weight = weight.contiguous() if weight.dtype == torch.bfloat16 else weight.float().contiguous()
+    weight, (columns, depth) = readable(weight), weight.shape
     rounded, scales = torch.empty(columns, depth + -depth % ROTATION, dtype=torch.int8), torch.empty(columns)
     quantize = library.function("quantize", weight.dtype)
     quantize(_Quantize(weight.data_ptr(), rounded.data_ptr(), scales.data_ptr(), columns, depth))
-    offset = torch.zeros(columns) if bias is None else bias.to(torch.float32, copy=True)
-    by_column = [offset, scales / ROTATION, rounded.sum(1, dtype=torch.int32)]
+    by_column = [offsets(bias, columns), scales / ROTATION, rounded.sum(1, dtype=torch.int32)]
     symbol = "linear_int8_dot" if library.build in WITH_INT8_DOT else "linear_int8", *dtypes
     return Matrix(library, symbol, dtypes, rounded, by_column, activation, depth)
 

@@ -36,6 +36,14 @@ class Heads:
     norm: HeadNorm | None = None
     sinks: Tensor | None = None  # float32 [query]: one more score in each softmax, unscaled and with no value
 
+    def cache_bytes_per_token(self, operands: torch.dtype) -> int:
+        return 2 * self.key_value * head_bytes(self.dim, operands)
+
+
+def head_bytes(dim: int, operands: torch.dtype) -> int:
+    """Of one key or value. Integers come with a float32 scale."""
+    return dim * operands.itemsize + (0 if operands.is_floating_point else 4)
+
 
 @dataclass(frozen=True, eq=False)
 class DeltaRule:
@@ -55,6 +63,10 @@ class DeltaRule:
     def state_bytes(self) -> int:
         past = (len(self.convolution) - 1) * (2 * self.key_dim + self.value_dim)
         return 4 * self.value_heads * (self.key_dim * self.value_dim + past)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Linear(Protocol):
@@ -92,6 +104,7 @@ class Recurrence(Protocol):
 class Kernels(Protocol):
     name: str
     dtype: torch.dtype
+    operands: torch.dtype  # of the products, and so of the cache. It differs from `dtype` only if it is int16
     device: torch.device
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:

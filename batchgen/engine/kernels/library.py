@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.kernels.builds import build_path
+from batchgen.engine.kernels.interface import dtype_name
 
 
 class Library:
@@ -27,7 +28,7 @@ class Library:
         return ctypes.cast(self._symbol(name, dtypes), ctypes.c_void_p).value or 0
 
     def _symbol(self, name: str, dtypes: tuple[torch.dtype, ...]) -> Any:
-        return self._symbols["_".join([name, *(str(dtype).removeprefix("torch.") for dtype in dtypes)])]
+        return self._symbols["_".join([name, *map(dtype_name, dtypes)])]
 
 
 def arguments(pointers: str, sizes: str, floats: str = "") -> type[ctypes.Structure]:

@@ -13,6 +13,8 @@ from batchgen.engine.kernels.library import Library, address, arguments
 ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
 Product = arguments("x panels bias scales sums out", "rows depth columns activation")
+_RoundRows = arguments("x out", "rows depth")
+_LANES, _BLOCK, _HEADER = 8, 768, 2  # the layout of a row in csrc/int16.h
 
 
 class Matrix:
@@ -76,6 +78,32 @@ def float_matrix(
     offset = torch.zeros(len(weight)) if bias is None else bias.to(given).float()
     symbol = "linear", given, weight.dtype, result
     return Matrix(library, symbol, dtypes, weight, [offset], activation, weight.shape[1])
+
+
+def int16_matrix(
+    library: Library,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    activation: Activation | None = None,
+) -> Matrix:
+    weight, (columns, depth) = readable(weight), weight.shape
+    words = (depth + -depth % _LANES) // 2 + -(-depth // _BLOCK) * _HEADER
+    rounded, round_rows = (
+        torch.empty(columns, words, dtype=torch.int32),
+        library.function("round_rows", weight.dtype),
+    )
+    round_rows(_RoundRows(weight.data_ptr(), rounded.data_ptr(), columns, depth))
+    return Matrix(library, ("linear_int16",), dtypes, rounded, [offsets(bias, columns)], activation, depth)
+
+
+def readable(weight: Tensor) -> Tensor:
+    """As the kernels that round it take it."""
+    return (weight if weight.dtype == torch.bfloat16 else weight.float()).contiguous()
+
+
+def offsets(bias: Tensor | None, columns: int) -> Tensor:
+    return torch.zeros(columns) if bias is None else bias.to(torch.float32, copy=True)
 
 
 def _grouped(columns: Tensor, width: int, *, gated: bool) -> Tensor:

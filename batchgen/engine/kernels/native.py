@@ -14,9 +14,10 @@ from batchgen.engine.kernels.interface import (
     OutputHead,
     PagedAttention,
     Recurrence,
+    head_bytes,
 )
 from batchgen.engine.kernels.library import Library, address, arguments
-from batchgen.engine.kernels.matrices import ACTIVATIONS, float_matrix
+from batchgen.engine.kernels.matrices import ACTIVATIONS, Matrix, float_matrix, int16_matrix
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_amx
 from batchgen.engine.pages import PAGE_SIZE
 
@@ -41,30 +42,31 @@ _NO_WINDOW = 2**31 - 1
 class NativeKernels:
     device = torch.device("cpu")
 
-    def __init__(self, build: str, dtype: torch.dtype, *, allow_amx: bool = False) -> None:
-        self._use_amx = allow_amx and build == "avx512_bf16" and dtype == torch.bfloat16 and has_amx()
+    def __init__(self, build: str, operands: torch.dtype, *, allow_amx: bool = False) -> None:
+        self._use_amx = allow_amx and build == "avx512_bf16" and operands == torch.bfloat16 and has_amx()
         self.name = "cpu-amx" if self._use_amx else f"cpu-{build}"
-        self.dtype = dtype
+        self.operands = operands
+        self.dtype = dtype = torch.float32 if operands == torch.int16 else operands
         self.library = Library(build)
         self._add_rms_norm = self.library.function("add_rms_norm", dtype)
         self._gate = self.library.function("gate", dtype)
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
-        return min(self.dtype.itemsize, 2 if stored == torch.bfloat16 else 4)
+        return min(self.operands.itemsize, 2 if stored == torch.bfloat16 else 4)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         if self._use_amx:
             return OneDnnLinear(weight, bias)
-        return float_matrix(self.library, weight, bias, (self.dtype, self.dtype))
+        return self._matrix(weight, bias, self.dtype)
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
         if self._use_amx:
             both = OneDnnLinear(weight, bias)
             return lambda x: self.gate(both(x), activation)
-        return float_matrix(self.library, weight, bias, (self.dtype, self.dtype), activation)
+        return self._matrix(weight, bias, self.dtype, activation)
 
     def output_head(self, weight: Tensor) -> OutputHead:
-        whole = float_matrix(self.library, weight, None, (self.dtype, torch.float32))
+        whole = self._matrix(weight, None, torch.float32)
         return lambda hidden, tokens: (whole if tokens is None else whole.restricted(tokens))(hidden)
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
@@ -90,13 +92,20 @@ class NativeKernels:
         self._gate(_Gate(address(x, self.dtype), out.data_ptr(), *out.shape, ACTIVATIONS.index(activation)))
         return out
 
+    def _matrix(
+        self, weight: Tensor, bias: Tensor | None, result: torch.dtype, activation: Activation | None = None
+    ) -> Matrix:
+        make = int16_matrix if self.operands == torch.int16 else float_matrix
+        return make(self.library, weight, bias, (self.dtype, result), activation)
+
 
 class NativeAttention:
     def __init__(self, kernels: NativeKernels, heads: Heads, num_pages: int) -> None:
         padded_dim = heads.dim + -heads.dim % WIDEST_VECTOR
+        size = PAGE_SIZE * head_bytes(padded_dim, kernels.operands) // kernels.dtype.itemsize
         self.heads = heads
         # Left uninitialised, so that a page takes memory only once it is used.
-        self.keys = torch.empty(heads.key_value, num_pages, PAGE_SIZE * padded_dim, dtype=kernels.dtype)
+        self.keys = torch.empty(heads.key_value, num_pages, size, dtype=kernels.dtype)
         self.values = torch.empty_like(self.keys)
         norms = (heads.norm.query, heads.norm.key) if heads.norm else (None, None)
         named = zip(("query_norm", "key_norm", "sinks"), (*norms, heads.sinks), strict=True)
@@ -114,7 +123,7 @@ class NativeAttention:
             softcap=heads.softcap or 0.0,
             epsilon=heads.norm.epsilon if heads.norm else 0.0,
         )
-        self._attend = kernels.library.function("attention", kernels.dtype)
+        self._attend = kernels.library.function("attention", kernels.operands)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         out = qkv.new_empty(queries.shape[0], self.heads.query * self.heads.dim)

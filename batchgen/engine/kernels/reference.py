@@ -34,7 +34,7 @@ class ReferenceKernels:
     name = "reference"
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
-        self.dtype = dtype
+        self.dtype = self.operands = dtype
         self.device = torch.device(device)
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:

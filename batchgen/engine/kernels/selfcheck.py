@@ -15,7 +15,7 @@ from batchgen.engine.models.interface import on_device
 from batchgen.engine.pages import PAGE_SIZE
 
 # Of a row's largest value. Rounding stays several times below these, and a wrong key or mask is far above.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES = {torch.float32: 1e-3, torch.int16: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 CHECK_PAGES = 32
 _WIDTH = 320
 _PREFIX_PAGES = 18  # long enough to be shared, and to be split
@@ -90,7 +90,7 @@ def check_kernels(
     kernels: Kernels, reference: Kernels, layers: Iterable[Heads], sizes: Sizes | None = None
 ) -> Iterator[Check]:
     sizes = sizes or Sizes()
-    pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.dtype]
+    pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.operands]
     yield run_check("residual add and RMS norm", tolerance, partial(pair.norms, sizes.norm))
     yield run_check("gated activations", tolerance, partial(pair.gates, sizes.gate))
     yield run_check("matrix products", tolerance, pair.matrices)

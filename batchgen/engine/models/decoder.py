@@ -10,7 +10,7 @@ from torch import Tensor
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.chain import Chain, Link
-from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence
+from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence, dtype_name
 from batchgen.engine.kernels.matrices import Matrix
 from batchgen.engine.kernels.native import NativeAttention, NativeKernels
 from batchgen.engine.models.config import DecoderConfig
@@ -38,7 +38,7 @@ class Decoder:
         self.config = config
         self.kernels = kernels
         self.kernels_name = kernels.name
-        self.precision = str(kernels.dtype).removeprefix("torch.")
+        self.precision = dtype_name(kernels.operands)
         loader = LayerLoader(config, weights, kernels, shard)
         self._embedding, self._head = loader.embedding_and_head()
         self._layers = [loader.layer(number) for number in range(config.num_layers)]
@@ -47,8 +47,9 @@ class Decoder:
         mixers = [(number, layer.mixer) for number, layer in enumerate(self._layers)]
         self._heads = {number: mixer.heads for number, mixer in mixers if isinstance(mixer, Attention)}
         self._rules = {number: mixer.rule for number, mixer in mixers if isinstance(mixer, DeltaMixer)}
-        values = sum(2 * heads.key_value * heads.dim for heads in self._heads.values())
-        self.cache_bytes_per_token = values * kernels.dtype.itemsize
+        self.cache_bytes_per_token = sum(
+            x.cache_bytes_per_token(kernels.operands) for x in self._heads.values()
+        )
         self.state_bytes = sum(rule.state_bytes for rule in self._rules.values())
 
     def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:

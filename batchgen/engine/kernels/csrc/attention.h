@@ -3,6 +3,8 @@
 // A task takes a block of neighbouring queries through the context together. Wherever they have the same
 // pages, as rows under one prefix do, they fill register tiles together and read those pages once.
 // Chunks are aligned to positions, so a query's arithmetic is the same in any company.
+//
+// With a cache of int16, each query, key and value has a scale, and so have a row's weights for one chunk.
 #pragma once
 
 #include <cmath>
@@ -23,17 +25,19 @@ class QueryBlock {
   QueryBlock(const Attention& op, int64_t head, int64_t first, int64_t count)
       : op_(op), cache_(op, head), head_(head), first_(first), count_(count), group_(op.heads / op.kv_heads),
         dim_(op.padded_dim) {
-    static thread_local Scratch queries, sums, masses, peaks, lengths;
+    static thread_local Scratch queries, sums, masses, peaks, lengths, scales;
     const int64_t rows = count * group_;
     queries_ = queries.take<T>(rows * dim_);
     sums_ = sums.take<float>(rows * dim_);
     masses_ = masses.take<Floats>(rows);
     peaks_ = peaks.take<float>(rows);
     lengths_ = lengths.take<int32_t>(rows);
+    query_scales_ = scales.take<float>(2 * rows);
+    weight_scales_ = query_scales_ + rows;
     std::fill_n(sums_, rows * dim_, 0.0f);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t token = token_of(row / group_);
-      rotate(op, token, head * group_ + row % group_, queries_ + row * dim_);
+      query_scales_[row] = rotate_for_cache(op, token, head * group_ + row % group_, queries_ + row * dim_);
       masses_[row] = Floats{};
       peaks_[row] = -INFINITY;
       lengths_[row] = op.positions[token] + 1;
@@ -85,12 +89,12 @@ class QueryBlock {
     };
     // While the tiles go through one part of the cache, they share the fetching of the next.
     const int64_t reach = lengths_[begin] - start, tiles = ceil_div(end - begin, kTileRows);
-    const int64_t share = ceil_div(kPage * dim_ * sizeof(T), tiles * 64) * 64;
+    const int64_t page_size = cache_.page_size(), share = ceil_div(page_size * sizeof(T), tiles * 64) * 64;
     const auto fetch = [&](const T* first_page, int64_t from, int64_t row) {
-      const int64_t low = (row - begin) / kTileRows * share, high = std::min<int64_t>(low + share, kPage * dim_ * sizeof(T));
+      const int64_t low = (row - begin) / kTileRows * share, high = std::min<int64_t>(low + share, page_size * sizeof(T));
       for (int64_t at = from; at < std::min(reach, from + kChunk); at += kPage)
         for (int64_t byte = low; byte < high; byte += 64)
-          __builtin_prefetch(reinterpret_cast<const char*>(first_page + pages[at / kPage] * kPage * dim_) + byte, 0, 2);
+          __builtin_prefetch(reinterpret_cast<const char*>(first_page + pages[at / kPage] * page_size) + byte, 0, 2);
     };
     each_tile([&](auto rows, auto dim, int64_t row, int64_t span) {
       fetch(cache_.value(0, 0, 0), 0, row);
@@ -102,6 +106,7 @@ class QueryBlock {
         if (visible >= kChunk && visible <= op_.window) weigh<true>(row + r, scores + r * kChunk, visible, to);
         else weigh<false>(row + r, scores + r * kChunk, visible, to);
       }
+      if constexpr (kScaled<T>) round_weights<rows, dim>(row, pages, span, scores, weights + (row - begin) * kChunk);
     });
     each_tile([&](auto rows, auto dim, int64_t row, int64_t span) {
       fetch(cache_.key(0, 0, 0), kChunk, row);
@@ -122,13 +127,22 @@ class QueryBlock {
         Tile<T, Rows, vectors> tile;
         tile.clear();
         tile.accumulate(queries_ + row * dim, dim / P, [&](int v) { return keys[v]; }, kPage, dim / P);
-        tile.store_to(scores + column, kChunk);
+        if constexpr (kScaled<T>) {
+          UNROLL for (int v = 0; v < vectors; ++v) {
+            const int64_t at = column + v * kLanes;
+            const Floats scales = load(cache_.key_scales(pages[at / kPage]) + at % kPage);
+            UNROLL for (int r = 0; r < Rows; ++r) store(scores + r * kChunk + at, tile.as_floats(r, v) * scales);
+          }
+        } else {
+          tile.store_to(scores + column, kChunk);
+        }
       });
     }
   }
 
   // Turns one row's scores into softmax weights. They are relative to the row's peak, which is raised to the
   // highest score only once that is well above it, so that the sums seldom need rescaling.
+  // For int16 they replace the scores, and `round_weights` takes them from there.
   template <bool Whole>
   INLINE void weigh(int64_t row, float* scores, int64_t visible, T* weights) {
     constexpr int Vectors = kChunk / kLanes;
@@ -138,10 +152,11 @@ class QueryBlock {
       const Ints position = lane_numbers() + v * kLanes;
       return (position >= int32_t(expired)) & (position < int32_t(visible)) ? values : splat(filler);
     };
-    float scale = op_.scale * kLog2E;
+    const float factor = kScaled<T> ? op_.scale * query_scales_[row] : op_.scale;
+    float scale = factor * kLog2E;
     if (op_.softcap) {
       for (float* at = scores; at < scores + kChunk; at += kLanes)
-        store(at, 2.0f * sigmoid(load(at) * (2.0f * op_.scale / op_.softcap)) - 1.0f);  // tanh
+        store(at, 2.0f * sigmoid(load(at) * (2.0f * factor / op_.softcap)) - 1.0f);  // tanh
       scale = op_.softcap * kLog2E;
     }
     Floats seen[Vectors], highest = splat(-INFINITY);
@@ -162,9 +177,35 @@ class QueryBlock {
     UNROLL for (int v = 0; v < Vectors; ++v) {
       const Floats weight = hide(v, power_of_two_for<T>(multiply_add(seen[v], splat(scale), offset)), 0.0f);
       mass += weight;
-      store(weights + v * kLanes, weight);
+      if constexpr (kScaled<T>) store(scores + v * kLanes, weight);
+      else store(weights + v * kLanes, weight);
     }
     masses_[row] = mass;
+  }
+
+  // The weights take on the values' scales. A row's then add up to 2^15, so that its sums stay near 2^30 at most.
+  template <int Rows, int Dim>
+  INLINE void round_weights(int64_t row, const int32_t* pages, int64_t span, float* weights, T* rounded) {
+    span = Dim ? kChunk : span;
+    Floats sums[Rows] = {};
+    for (int64_t at = 0; at < span; at += kLanes) {
+      const Floats scales = load(cache_.value_scales(pages[at / kPage]) + at % kPage);
+      UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats weight = load(weights + r * kChunk + at);
+        const Floats scaled = weight != 0.0f ? weight * scales : weight;  // an unused slot may hold a NaN
+        store(weights + r * kChunk + at, scaled);
+        sums[r] += scaled;
+      }
+    }
+    float inverses[Rows];
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      weight_scales_[row + r] = std::max(total(sums[r]) * (1.0f / INT16_MAX), 1e-37f);
+      inverses[r] = 1.0f / weight_scales_[row + r];
+    }
+    for (int64_t at = 0; at < span; at += kLanes) {
+      UNROLL for (int r = 0; r < Rows; ++r)
+        store(rounded + r * kChunk + at, load(weights + r * kChunk + at) * inverses[r]);
+    }
   }
 
   template <int Rows, int Dim>
@@ -175,13 +216,21 @@ class QueryBlock {
       with_constant<kTileVectors>((dim - d) / kLanes, [&](auto vectors) ALWAYS {
         Tile<T, Rows, vectors> tile;
         float* sums = sums_ + row * dim + d;
-        tile.load_from(sums, dim);
+        if constexpr (kScaled<T>) tile.clear();
+        else tile.load_from(sums, dim);
         for (int64_t at = 0; at < span; at += kPage) {
           const T* values = cache_.value(pages[at / kPage], 0, d);
           const int64_t steps = ceil_div(Dim ? kPage : std::min(kPage, span - at), P);
           tile.accumulate(weights + at, kChunk / P, [&](int v) { return values + v * kLanes * P; }, dim, steps);
         }
-        tile.store_to(sums, dim);
+        if constexpr (kScaled<T>) {
+          UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < vectors; ++v) {
+            float* sum = sums + r * dim + v * kLanes;
+            store(sum, multiply_add(tile.as_floats(r, v), splat(weight_scales_[row + r]), load(sum)));
+          }
+        } else {
+          tile.store_to(sums, dim);
+        }
       });
     }
   }
@@ -189,7 +238,7 @@ class QueryBlock {
   void write_output() const {
     for (int64_t row = 0; row < count_ * group_; ++row) {
       const int64_t query = first_ + row / group_, head = head_ * group_ + row % group_;
-      T* out = static_cast<T*>(op_.out) + (query * op_.heads + head) * op_.dim;
+      auto* out = static_cast<Given<T>*>(op_.out) + (query * op_.heads + head) * op_.dim;
       const float sunk = op_.sinks ? std::exp2(op_.sinks[head] * kLog2E - peaks_[row]) : 0.0f;
       const float inverse = 1.0f / (total(masses_[row]) + sunk);
       for (int64_t d = 0; d < op_.dim; d += kLanes)
@@ -205,6 +254,8 @@ class QueryBlock {
   Floats* masses_;    // [rows], the weights so far, by lane
   float* peaks_;      // [rows]
   int32_t* lengths_;  // [rows], how many positions each may see
+  float* query_scales_;   // [rows]
+  float* weight_scales_;  // [rows], in the present chunk
 };
 
 template <class T>

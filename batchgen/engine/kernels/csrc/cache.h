@@ -1,6 +1,7 @@
 // One layer's paged keys and values: their layout, and how a step's tokens get there.
 #pragma once
 
+#include "rounding.h"
 #include "rowwise.h"
 
 constexpr int64_t kPage = 16;  // tokens
@@ -25,7 +26,12 @@ struct Attention {
   const int32_t* page_table(int64_t token) const { return page_tables + owners[token] * table_width; }
 };
 
+// The type of the activations beside a cache of T.
+template <class T>
+using Given = std::conditional_t<kScaled<T>, float, T>;
+
 // One KV head's pages. Both layouts put the summed axis inside a word and the tile's columns along a vector.
+// A page of int16 ends with a float for each token, which is its scale.
 template <class T>
 class HeadCache {
   static constexpr int P = kPerWord<T>;
@@ -33,15 +39,19 @@ class HeadCache {
  public:
   HeadCache(const Attention& op, int64_t head)
       : dim_(op.padded_dim),
-        keys_(static_cast<T*>(op.keys) + head * op.pages * kPage * dim_),
-        values_(static_cast<T*>(op.values) + head * op.pages * kPage * dim_) {}
+        keys_(static_cast<T*>(op.keys) + head * op.pages * page_size()),
+        values_(static_cast<T*>(op.values) + head * op.pages * page_size()) {}
+
+  int64_t page_size() const { return kPage * (dim_ + kScaled<T> * P); }
 
   T* key(int64_t page, int64_t slot, int64_t d) const {
-    return keys_ + page * kPage * dim_ + (d / P * kPage + slot) * P + d % P;
+    return keys_ + page * page_size() + (d / P * kPage + slot) * P + d % P;
   }
   T* value(int64_t page, int64_t slot, int64_t d) const {
-    return values_ + page * kPage * dim_ + (slot / P * dim_ + d) * P + slot % P;
+    return values_ + page * page_size() + (slot / P * dim_ + d) * P + slot % P;
   }
+  float* key_scales(int64_t page) const { return reinterpret_cast<float*>(key(page, 0, 0) + kPage * dim_); }
+  float* value_scales(int64_t page) const { return reinterpret_cast<float*>(value(page, 0, 0) + kPage * dim_); }
 
  private:
   int64_t dim_;
@@ -71,6 +81,20 @@ INLINE void rotate(const Attention& op, int64_t token, int64_t head, T* to) {
   std::fill(to + op.dim, to + op.padded_dim, T{});
 }
 
+// The same in the cache's type. Returns the scale.
+template <class T>
+INLINE float rotate_for_cache(const Attention& op, int64_t token, int64_t head, T* to) {
+  if constexpr (kScaled<T>) {
+    static thread_local Scratch scratch;
+    float* rotated = scratch.take<float>(op.padded_dim);
+    rotate(op, token, head, rotated);
+    return round_to_shorts(rotated, op.padded_dim, to, INT16_MAX);
+  } else {
+    rotate(op, token, head, to);
+    return 1.0f;
+  }
+}
+
 template <class T>
 void write_token(const Attention& op, int64_t token, int64_t head) {
   constexpr int P = kPerWord<T>;
@@ -79,13 +103,21 @@ void write_token(const Attention& op, int64_t token, int64_t head) {
   const int64_t page = op.page_table(token)[op.positions[token] / kPage], slot = op.positions[token] % kPage;
   const int64_t dim = op.dim, padded_dim = op.padded_dim;
 
-  T* rotated = scratch.take<T>(padded_dim);
-  rotate(op, token, op.heads + head, rotated);
+  T* staged = scratch.take<T>(padded_dim);
+  const float key_scale = rotate_for_cache(op, token, op.heads + head, staged);
   T* key = cache.key(page, slot, 0);
-  for (int64_t d = 0; d < padded_dim; d += P) std::memcpy(key + d * kPage, rotated + d, 4);
+  for (int64_t d = 0; d < padded_dim; d += P) std::memcpy(key + d * kPage, staged + d, 4);
 
   const int64_t value_head = op.heads + op.kv_heads + head;
-  const T* given = static_cast<const T*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + value_head) * dim;
+  const auto* values = static_cast<const Given<T>*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + value_head) * dim;
+  const T* given = staged;
+  if constexpr (kScaled<T>) {
+    cache.key_scales(page)[slot] = key_scale;
+    // These are summed over tokens and not along themselves, so any length will do.
+    cache.value_scales(page)[slot] = round_to_shorts(values, dim, staged, INT16_MAX, INFINITY);
+  } else {
+    given = values;
+  }
   T* value = cache.value(page, slot, 0);
   for (int64_t d = 0; d < dim; ++d) value[d * P] = given[d];
   for (int64_t d = dim; d < padded_dim; ++d) value[d * P] = T{};
@@ -108,5 +140,9 @@ void copy_pages(const Attention& op, int64_t head) {
     std::copy_n(cache.value(source, 0, 0), whole * op.padded_dim, cache.value(target, 0, 0));
     if (whole < count)
       for (int64_t d = 0; d < op.padded_dim; ++d) *cache.value(target, whole, d) = *cache.value(source, whole, d);
+    if constexpr (kScaled<T>) {
+      std::copy_n(cache.key_scales(source), count, cache.key_scales(target));
+      std::copy_n(cache.value_scales(source), count, cache.value_scales(target));
+    }
   }
 }

@@ -66,7 +66,7 @@ float quantize_row(const T* x, int64_t depth, int8_t* out, int8_t flip) {
       block[v + distance] = first - second;
     }
     UNROLL for (int v = 0; v < Vectors; ++v) {
-      peak = maximum(peak, (Floats)((Words)block[v] & 0x7FFFFFFFu));
+      peak = maximum(peak, magnitude(block[v]));
       store(rotated + start + v * kLanes, block[v]);
     }
   }

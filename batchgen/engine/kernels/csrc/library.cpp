@@ -45,3 +45,12 @@ KERNEL(recurrence_float32, Recurrence, recurrence<float>)
 KERNEL(recurrence_bfloat16, Recurrence, recurrence<bf16>)
 KERNEL(attention_float32, Attention, attention<float>)
 KERNEL(attention_bfloat16, Attention, attention<bf16>)
+
+#if HAS_INT16
+#include "int16.h"
+
+KERNEL(round_rows_float32, RoundRows, round_rows<float>)
+KERNEL(round_rows_bfloat16, RoundRows, round_rows<bf16>)
+KERNEL(linear_int16, Product, linear_int16)
+KERNEL(attention_int16, Attention, attention<int16_t>)
+#endif

@@ -28,9 +28,9 @@ struct RowBlocks {
   int64_t count, size;
 
   // Threads take rows of their own as long as there are enough, and beyond that panels of their own.
-  RowBlocks(int64_t rows, int threads) {
+  RowBlocks(int64_t rows, int threads, int64_t tile_rows = kTileRows) {
     const int64_t sharing = std::clamp<int64_t>(rows / kFewest, 1, std::min(threads, 2));
-    size = ceil_div(rows, ceil_div(rows, kMost * sharing) * sharing * kTileRows) * kTileRows;
+    size = ceil_div(rows, ceil_div(rows, kMost * sharing) * sharing * tile_rows) * tile_rows;
     count = ceil_div(rows, size);
   }
 };

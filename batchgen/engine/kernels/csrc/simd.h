@@ -29,6 +29,11 @@ constexpr int kLanes = 4, kTileVectors = 4;
 #else
 constexpr int kLanes = 4, kTileVectors = 2;
 #endif
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define HAS_INT16 1  // see rounding.h
+#else
+#define HAS_INT16 0
+#endif
 constexpr int kTileRows = 6;
 constexpr int kTileColumns = kLanes * kTileVectors;
 
@@ -41,9 +46,14 @@ struct bf16 {
   uint16_t bits;
 };
 
-// Products work on 32-bit words. A word is one float, or two bf16 that are neighbours in the sum.
+// Products work on 32-bit words. A word is one float, or two bf16 or int16 that are neighbours in the sum.
 template <class T>
 constexpr int kPerWord = 4 / sizeof(T);
+
+template <class T>
+constexpr bool kScaled = std::is_same_v<T, int16_t>;
+template <class T>
+using Sums = std::conditional_t<kScaled<T>, Ints, Floats>;
 
 template <class V>
 INLINE V read(const void* from) {
@@ -53,6 +63,7 @@ INLINE V read(const void* from) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7FFFFFFFu); }
 INLINE Floats low_halves(Words words) { return (Floats)(words << 16); }
 INLINE Floats high_halves(Words words) { return (Floats)(words & 0xFFFF0000u); }
 
@@ -78,6 +89,14 @@ INLINE void store(bf16* to, Floats values) {
 #endif
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
+
+#if HAS_INT16
+INLINE void store(int16_t* to, Floats values) {
+  const __m256i wide = _mm256_cvtps_epi32(values);
+  const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+#endif
 
 // The same for the end of a row, where `count` may be less than a vector. Missing lanes read as zero.
 template <class T>
@@ -111,9 +130,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 // sum + a * b, lane by lane, where each lane of a and b is one word of T.
 template <class T>
-INLINE Floats dot(Floats sum, Words a, Words b) {
+INLINE Sums<T> dot(Sums<T> sum, Words a, Words b) {
   if constexpr (std::is_same_v<T, float>) {
     return multiply_add((Floats)a, (Floats)b, sum);
+#if HAS_INT16
+  } else if constexpr (kScaled<T>) {
+    sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm("" : "+x"(sum));  // or GCC regroups the additions of an unrolled loop, and runs out of registers
+    return sum;
+#endif
   } else {
 #if defined(__AVX512BF16__)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -137,6 +162,10 @@ INLINE Floats maximum(Floats a, Floats b) {
 INLINE float largest(Floats values) {
 #if defined(__AVX512F__)
   return _mm512_reduce_max_ps(values);
+#elif defined(__AVX2__)
+  __m128 best = _mm_max_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps(values, 1));
+  best = _mm_max_ps(best, _mm_movehl_ps(best, best));
+  return std::max(best[0], best[1]);
 #else
   float best = values[0];
   for (int lane = 1; lane < kLanes; ++lane) best = std::max(best, values[lane]);
@@ -157,6 +186,10 @@ INLINE bool any_above(Floats values, float bound) {
 INLINE float total(Floats values) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(values);
+#elif defined(__AVX2__)
+  __m128 sum = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
+  sum += _mm_movehl_ps(sum, sum);
+  return sum[0] + sum[1];
 #else
   float sum = values[0];
   for (int lane = 1; lane < kLanes; ++lane) sum += values[lane];
@@ -180,7 +213,7 @@ INLINE Floats power_of_two(Floats x) {
   return (Floats)((Words)series + ((Words)shifted << 23));
 }
 
-// The same for a result that is stored as T. For bf16, a cubic that is right to 1e-4 is 40 times too good.
+// The same for a result that is stored as T. For 16 bits, a cubic that is right to 1e-4 is good enough.
 template <class T>
 INLINE Floats power_of_two_for(Floats x) {
 #if defined(__AVX512F__)
@@ -192,6 +225,13 @@ INLINE Floats power_of_two_for(Floats x) {
     return _mm512_scalef_ps(series, x);
   }
 #endif
+  if constexpr (kScaled<T>) {
+    x = maximum(splat(-80.0f), x);
+    const Floats shifted = x + 12582912.0f, fraction = x - (shifted - 12582912.0f);
+    Floats series = splat(0.0551717f);
+    for (float term : {0.2426111f, 0.6932610f, 0.9999281f}) series = multiply_add(series, fraction, splat(term));
+    return (Floats)((Words)series + ((Words)shifted << 23));
+  }
   return power_of_two(x);
 }
 

@@ -26,10 +26,10 @@ struct NoPrefetch {
 
 template <class T, int Rows, int Vectors>
 struct Tile {
-  Floats sums[Rows][Vectors];
+  Sums<T> sums[Rows][Vectors];
 
   INLINE void clear() {
-    UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Floats{};
+    UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Sums<T>{};
   }
 
   INLINE void load_from(const float* from, int64_t stride) {
@@ -41,6 +41,8 @@ struct Tile {
     UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < Vectors; ++v)
       store(to + r * stride + v * kLanes, sums[r][v]);
   }
+
+  INLINE Floats as_floats(int r, int v) const { return __builtin_convertvector(sums[r][v], Floats); }
 
   // sums[r][v] += a[r][k] * column(v)[k] for k below `steps`. Steps and strides count words.
   template <class Column, class Ahead = NoPrefetch>

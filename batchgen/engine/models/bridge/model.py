@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence
+from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence, dtype_name
 from batchgen.engine.models.bridge import attention, loading
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION, STEP, PagedStep, Rehearsal
 from batchgen.engine.models.bridge.head import Finish, Head, ReachedHead, Tap
@@ -19,7 +19,7 @@ from batchgen.engine.models.refusals import unsupported
 from batchgen.engine.models.weights import Weights
 
 # The largest relative error that rounding may explain, between two ways to compute the same states.
-TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.25, torch.float16: 0.25}
+TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.25, torch.float16: 0.25, torch.int16: 0.25}
 PROBE_LENGTH, PROBE_CUT = 12, 7
 
 
@@ -34,14 +34,13 @@ class BridgeModel:
         self.config = config
         self.kernels = kernels
         self.kernels_name = kernels.name
-        self.precision = str(kernels.dtype).removeprefix("torch.")
+        self.precision = dtype_name(kernels.operands)
         attention.register()
         with contained(config.model_type):
             self._load(folder, weights)
             if not self._rules:
                 self._check_against_own_attention()
-        values = sum(2 * heads.key_value * heads.dim for heads in set(self._calls))
-        self.cache_bytes_per_token = values * kernels.dtype.itemsize
+        self.cache_bytes_per_token = sum(x.cache_bytes_per_token(kernels.operands) for x in set(self._calls))
         self.state_bytes = sum(rule.state_bytes for rule in self._rules)
 
     def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:
@@ -123,8 +122,8 @@ class BridgeModel:
         seen = self.forward(_probe(other, text, PROBE_CUT, PROBE_LENGTH), cache).float()
         errors = (seen - expected).norm(dim=1) / expected.norm(dim=1)
         # In 16 bits, rounding alone may send a token to another expert.
-        error = errors.max() if self.kernels.dtype == torch.float32 else errors.median()
-        if not error <= TOLERANCES[self.kernels.dtype]:
+        error = errors.max() if self.kernels.operands == torch.float32 else errors.median()
+        if not error <= TOLERANCES[self.kernels.operands]:
             raise unsupported(self.config.model_type, "its results change when rows share a batch")
 
 
