@@ -12,7 +12,7 @@ import torch
 from batchgen.engine import loader
 from batchgen.engine.gpu.device import free_on, why_no_gpu
 from batchgen.engine.kernels.builds import usable_builds
-from batchgen.engine.kernels.int8 import ReferenceInt8Kernels
+from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import Kernels, dtype_name
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import Check, check_kernels, typical_layers
@@ -69,7 +69,7 @@ def diagnose(settings: EngineSettings, precision: Precision = "auto") -> Diagnos
         precision=dtype_name(kernels.operands),
         cpu_kernels=usable_builds(),
         notes=_notes(settings, kernels),
-        checks=_checks(kernels, quantized=precision.endswith("int8")),
+        checks=_checks(kernels),
     )
 
 
@@ -81,7 +81,7 @@ def hardware(device: torch.device) -> str:
     return "Apple GPU" if device.type == "mps" else _processor()
 
 
-def _checks(kernels: Kernels, *, quantized: bool) -> list[Check]:
+def _checks(kernels: Kernels) -> list[Check]:
     layers = typical_layers()
     if kernels.name == "triton":
         from batchgen.engine.gpu.check import check_graph, check_triton
@@ -92,11 +92,10 @@ def _checks(kernels: Kernels, *, quantized: bool) -> list[Check]:
     if isinstance(kernels, ReferenceKernels) and kernels.device.type == "cpu":
         return []
     # The reference on a GPU is itself compared with the reference on the CPU.
-    return list(
-        check_kernels(
-            kernels, (ReferenceInt8Kernels if quantized else ReferenceKernels)(kernels.dtype), layers
-        )
+    reference = (
+        kernels.reference() if isinstance(kernels, NativeInt8Kernels) else ReferenceKernels(kernels.dtype)
     )
+    return list(check_kernels(kernels, reference, layers))
 
 
 def _notes(settings: EngineSettings, kernels: Kernels) -> list[str]:

@@ -18,6 +18,7 @@ from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.models.build import build_model
 from batchgen.engine.models.config import ModelSource
 from batchgen.engine.models.interface import BuiltModel
+from batchgen.engine.models.smoothing import build_smoothed
 from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.resources import core_limit, free_memory
 from batchgen.engine.scheduler import Limits
@@ -47,7 +48,7 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
             "`model.dtype: float16` is for GPUs. On a CPU use bfloat16 or float32, or leave it out."
         )
     dtype = getattr(torch, name)
-    if quantize and build not in WITH_INT8_DOT:
+    if quantize and build not in WITH_INT8_DOT | WITH_INT16:
         log.warning(
             "These kernels have no 8-bit dot instruction, so `quantize: int8` gains little or no speed."
         )
@@ -99,6 +100,8 @@ def use_threads(settings: EngineSettings) -> None:
 
 def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
     kernels, build = choose_kernels(settings, precision), partial(_build, source, settings, precision)
+    if isinstance(kernels, NativeInt8Kernels) and settings.tensor_parallel == 1:
+        return build_smoothed(build, kernels)
     if kernels.name != "triton":
         return build(kernels)
     from batchgen.engine.gpu.start import build_checked

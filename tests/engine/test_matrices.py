@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
+from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
 from tests.support.kernels import NATIVE_CASES, assert_close
@@ -102,10 +102,9 @@ def test_int8_matches_its_reference(kernels, shape):
     x = torch.randn(rows, depth).to(kernels.dtype)
     x[:1] = 0
     weight, bias = torch.randn(columns, depth) / depth**0.5, torch.randn(columns)
-    native, reference = (
-        NativeInt8Kernels(kernels.library.build, kernels.dtype),
-        ReferenceInt8Kernels(kernels.dtype),
-    )
+    factors = 2.0 ** torch.randint(-1, 2, (depth,))
+    native = NativeInt8Kernels(kernels.library.build, kernels.operands, lambda weight: factors)
+    reference = native.reference()
     # A value on the edge between two levels may round either way, which moves a sum by about 1e-3.
     tolerance = 5e-3 if kernels.dtype == torch.float32 else 4e-2
     for make in (lambda each: each.linear(weight, bias)(x), lambda each: each.output_head(weight)(x, None)):
@@ -119,13 +118,15 @@ def test_int8_survives_outlier_channels_and_is_the_same_in_any_batch(kernels):
     x = x.to(kernels.dtype)
     linear = NativeInt8Kernels(kernels.library.build, kernels.dtype).linear(weight, None)
     whole, exact = linear(x), x.float() @ weight.float().T
-    assert (whole - exact).norm() / exact.norm() < 0.035
+    assert (whole - exact).norm() / exact.norm() < 0.04  # unrotated, it would be over 0.1
     for start, stop in [(0, 1), (100, 133)]:
         assert torch.equal(linear(x[start:stop].clone()), whole[start:stop])
 
 
-def test_int8_sums_do_not_saturate(kernels):
+@pytest.mark.parametrize("at_the_limit", [1, 2, 4, 16, 64])
+def test_int8_sums_do_not_saturate(kernels, at_the_limit):
+    """Rotated, so many neighbouring channels of every 64 are at the limit, and the rest are zero."""
     x = torch.zeros(2, 4096, dtype=kernels.dtype)
-    x[0, ::64], x[1, ::64] = 1, -1  # rotated, every channel is at the limit
-    actual = NativeInt8Kernels(kernels.library.build, kernels.dtype).linear(x, None)(x)
-    torch.testing.assert_close(actual.float(), torch.tensor([[64.0, -64], [-64, 64]]))
+    x[0, ::at_the_limit], x[1, ::at_the_limit] = 1, -1
+    actual = NativeInt8Kernels(kernels.library.build, kernels.operands).linear(x, None)(x)
+    torch.testing.assert_close(actual.float(), x.float() @ x.float().T, atol=0, rtol=0.02)

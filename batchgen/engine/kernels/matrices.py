@@ -12,7 +12,7 @@ from batchgen.engine.kernels.library import Library, address, arguments
 
 ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
-Product = arguments("x panels bias scales sums out", "rows depth columns activation")
+Product = arguments("x panels bias scales sums factors out", "rows depth columns activation")
 _RoundRows = arguments("x out", "rows depth")
 _LANES, _BLOCK, _HEADER = 8, 768, 2  # the layout of a row in csrc/int16.h
 
@@ -29,9 +29,10 @@ class Matrix:
         by_column: list[Tensor],
         activation: Activation | None,
         depth: int,
+        factors: Tensor | None = None,
     ) -> None:
-        """`dtypes` are the input's and the result's. `by_column` is the bias, and for int8 two more."""
-        self._library, self._symbol, self._depth = library, symbol, depth
+        """`dtypes` are the input's and the result's. `by_column` is the bias; int8 has two more, and `factors`."""
+        self._library, self._symbol, self._depth, self._factors = library, symbol, depth, factors
         self._multiply = library.function(*symbol)
         self._width = width = library.constant("tile_columns")
         self._given, self._result = dtypes
@@ -42,6 +43,7 @@ class Matrix:
         )
         self._tensors = [words.transpose(1, 2).contiguous(), *by_column]
         self._addresses = [*(tensor.data_ptr() for tensor in self._tensors), None, None][:4]
+        self._addresses.append(None if factors is None else factors.data_ptr())
 
     def __call__(self, x: Tensor) -> Tensor:
         rows, depth = x.shape
@@ -63,7 +65,7 @@ class Matrix:
         panel, lane = columns // self._width, columns % self._width
         words, *by_column = (tensor[panel, ..., lane] for tensor in self._tensors)
         dtypes = self._given, self._result
-        return Matrix(self._library, self._symbol, dtypes, words, by_column, None, self._depth)
+        return Matrix(self._library, self._symbol, dtypes, words, by_column, None, self._depth, self._factors)
 
 
 def float_matrix(

@@ -25,8 +25,10 @@ EXPORT void run_calls(const Calls* op, int threads) {
 #define KERNEL(name, Arguments, ...) \
   EXPORT void name(const Arguments* op, int threads) { __VA_ARGS__(*op, threads); }
 
-KERNEL(quantize_float32, Quantize, quantize<float>)
-KERNEL(quantize_bfloat16, Quantize, quantize<bf16>)
+KERNEL(quantize_float32, Quantize, quantize<float, false>)
+KERNEL(quantize_bfloat16, Quantize, quantize<bf16, false>)
+KERNEL(quantize_dot_float32, Quantize, quantize<float, true>)
+KERNEL(quantize_dot_bfloat16, Quantize, quantize<bf16, true>)
 KERNEL(linear_int8_float32_float32, Product, linear_int8<float, float, false>)
 KERNEL(linear_int8_bfloat16_float32, Product, linear_int8<bf16, float, false>)
 KERNEL(linear_int8_bfloat16_bfloat16, Product, linear_int8<bf16, bf16, false>)

@@ -14,6 +14,7 @@ struct Product {
   const float* bias;    // [panels * kTileColumns], as are the next two
   const float* scales;  // for int8
   const int32_t* sums;  // for int8: of each column's weights
+  const float* factors;  // for int8: [depth]
   void* out;            // [rows][columns]
   int64_t rows, depth, columns;
   // With an activation, the left half of each panel is the gate of its right half, and `columns` counts pairs.
