@@ -63,9 +63,9 @@ class Checkpoint:
         if self.commit:
             return f"{self.name}@{self.commit}"
         small = [self.text(file) for file in SMALL_FILES]
-        others = [
-            file for name in (*OLDER_TOKENIZER_FILES, *CODE_FILES) for file in sorted(self.folder.glob(name))
-        ]
+        # Beside a tokenizer.json the older files are not read, and another program may download them any day.
+        older = () if self.text("tokenizer.json") else OLDER_TOKENIZER_FILES
+        others = [file for name in (*older, *CODE_FILES) for file in sorted(self.folder.glob(name))]
         digests = [cached_digest(file) for file in (*self.weight_files(), *others)]
         return hashlib.sha256(json.dumps([small, digests]).encode()).hexdigest()
 

@@ -180,6 +180,7 @@ def test_gpt2_on_its_real_weights(tmp_path, project):
 
 def test_a_moved_folder_is_the_same_model(tiny_model, tmp_path):
     moved = shutil.copytree(tiny_model, tmp_path / "moved")
+    (moved / "vocab.json").write_text("{}")  # which is not read where there is a tokenizer.json
     assert len({find_model(ModelSpec(name=each), ROOT).identity for each in (tiny_model, moved)}) == 1
 
 
