@@ -105,10 +105,11 @@ def test_int8_matches_its_reference(kernels, shape):
     factors = 2.0 ** torch.randint(-1, 2, (depth,))
     native = NativeInt8Kernels(kernels.library.build, kernels.operands, lambda weight: factors)
     reference = native.reference()
-    # A value on the edge between two levels may round either way, which moves a sum by about 1e-3.
-    tolerance = 5e-3 if kernels.dtype == torch.float32 else 4e-2
+    # A value on the edge between two levels may round either way, which moves one row's or column's sums.
     for make in (lambda each: each.linear(weight, bias)(x), lambda each: each.output_head(weight)(x, None)):
-        torch.testing.assert_close(make(native), make(reference), atol=tolerance, rtol=tolerance)
+        actual, expected = make(native), make(reference)
+        torch.testing.assert_close(actual, expected, atol=6e-2, rtol=1e-2)
+        assert (~torch.isclose(actual, expected, atol=1e-4, rtol=0)).sum() <= actual.numel() / 3
 
 
 def test_int8_survives_outlier_channels_and_is_the_same_in_any_batch(kernels):

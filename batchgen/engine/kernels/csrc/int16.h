@@ -64,8 +64,7 @@ __attribute__((noinline)) void int16_tile(const Product& op, int64_t row, int64_
   Words sums[Rows][kTileVectors];
   UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v)
     sums[r][v] = given(r, 1) + weights(1, v);
-  for (int64_t k = ShortRow::kHeader; k < end; k += 2) {
-    ahead();
+  const auto add_two_words = [&](int64_t k) ALWAYS {
     const Shorts w[] = {(Shorts)weights(k, 0), (Shorts)weights(k + 1, 0), (Shorts)weights(k, 1),
                         (Shorts)weights(k + 1, 1)};
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -76,6 +75,11 @@ __attribute__((noinline)) void int16_tile(const Product& op, int64_t row, int64_
           : "+x"(sums[r][0]), "+x"(sums[r][1]), "+x"(x0), "+x"(x1), "=&x"(first), "=&x"(second)
           : "x"(w[0]), "x"(w[1]), "x"(w[2]), "x"(w[3]));
     }
+  };
+  for (int64_t k = ShortRow::kHeader; k < end; k += kLanes / 2) {  // a row is padded to a whole vector of floats
+    ahead();
+    add_two_words(k);
+    add_two_words(k + 2);
   }
   Tile<float, Rows, kTileVectors> tile;
   word ? tile.load_from(partial, kTileColumns) : tile.clear();
@@ -104,7 +108,7 @@ inline void linear_int16(const Product& op, int threads) {
       const int64_t end = std::min(op.rows, begin + blocks.size);
       float* partial = sums.take<float>(blocks.size * kTileColumns);
       for (int64_t word = 0; word < words; word += ShortRow::kBlockWords) {
-        const int64_t length = std::min(ShortRow::kBlockWords, words - word), steps = length / 2;
+        const int64_t length = std::min(ShortRow::kBlockWords, words - word), steps = length / (kLanes / 2);
         const int32_t* block = static_cast<const int32_t*>(op.panels) + (panel * words + word) * kTileColumns;
         const int64_t size = length * kTileColumns;
         Prefetch ahead(block + size, size * sizeof *block, ceil_div(end - begin, kShortTileRows), steps);

@@ -203,10 +203,9 @@ INLINE void add_spans(Ints (&sums)[Rows][kTileVectors], const int8_t* x, int64_t
   for (int64_t span = 0; span < padded; span += kSpan, starts += kTileVectors) {
     Ints narrow[Rows][kTileVectors];
     UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v) narrow[r][v] = starts[v];
-    UNROLL for (int64_t k = 0; k < kSpan; k += 4) {
-      ahead();
-      add_products<false>(narrow, x + span + k, padded, weights + (span + k) * kTileColumns);
-    }
+    ahead();
+    UNROLL for (int64_t k = span; k < span + kSpan; k += 4)
+      add_products<false>(narrow, x + k, padded, weights + k * kTileColumns);
     asm("" : "+m"(sums));  // keeps them out of the registers, which the narrow ones need
     UNROLL for (int r = 0; r < Rows; ++r) UNROLL for (int v = 0; v < kTileVectors; ++v)
       sums[r][v] += (Ints)_mm256_madd_epi16((__m256i)narrow[r][v], _mm256_set1_epi16(1));
@@ -267,8 +266,9 @@ void linear_int8(const Product& op, int threads) {
       if constexpr (kNarrow<Dot>)
         find_starts(next - panel_bytes, padded, starts = scratch.take<Ints>(padded / kSpan * kTileVectors));
 #endif
-      Prefetch ahead(next, panel_bytes, ceil_div(end - begin, kTileRows), padded / 4);
-      for (int64_t row = begin; row < end; row += kTileRows, ahead.skip(padded / 4)) {
+      const int64_t steps = padded / (kNarrow<Dot> ? kSpan : 4);
+      Prefetch ahead(next, panel_bytes, ceil_div(end - begin, kTileRows), steps);
+      for (int64_t row = begin; row < end; row += kTileRows, ahead.skip(steps)) {
         with_constant<kTileRows>(end - row, [&](auto rows) {
           int8_tile<Out, Dot, rows>(op, row, panel, x + row * padded, x_scales + row, padded, starts, ahead);
         });
