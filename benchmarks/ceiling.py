@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.builds import WITH_INT16, usable_builds
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
 from batchgen.engine.models.config import DecoderConfig
@@ -38,11 +38,9 @@ class MatrixRates:
         }
         if has_onednn_bf16():
             ways["packed bf16"] = torch.bfloat16, lambda weight: OneDnnLinear(weight, None)
-        if builds := usable_builds():
-            ways["native float32"] = (
-                torch.float32,
-                partial(_native_product, NativeKernels(builds[-1], torch.float32)),
-            )
+        for build in usable_builds()[-1:]:
+            operands = torch.int16 if build in WITH_INT16 else torch.float32
+            ways["native"] = torch.float32, partial(_native_product, NativeKernels(build, operands))
         self._passes = {
             name: [(make(weight), inputs[weight.shape[1]]) for weight in weights]
             for name, (dtype, make) in ways.items()

@@ -95,9 +95,12 @@ def crews(job: Path, rows: int | None, names: list[str], rounds: int) -> list[di
             "computed_tokens": round(
                 own[0].summary["computed_tokens"] / first[0].summary["computed_tokens"], 3
             ),
-            "busy_share": [
-                round(each["busy_seconds"] / own[0].summary["run_seconds"], 3)
-                for each in own[0].summary["workers"]
+            "busy_shares": [
+                [
+                    round(each["busy_seconds"] / run.summary["run_seconds"], 3)
+                    for each in run.summary["workers"]
+                ]
+                for run in own
             ],
             "same_output": all(each.table == first[0].table for each in own),
         }

@@ -126,13 +126,12 @@ def _run_and_watch(command: list[Any]) -> int:
 
 
 def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """batchgen runs before and after each peer. Each run's ceiling is from the rates on either side of it."""
+    """batchgen runs before and after each other. Each run's ceiling is from the rates on either side of it."""
     matrices, runs = MatrixRates(contest.config), dict[str, list[tuple[Result, float]]]()
-    turns = [
-        name for peer in arguments.peers or ["batchgen"] for name in ("batchgen", peer)
-    ] * arguments.rounds
+    others = [*arguments.peers, *[INT8] * arguments.int8]
+    turns = [name for other in others for name in ("batchgen", other)] or ["batchgen"]
     before = max(matrices.measure().values())
-    for name in [*turns, *[INT8, "batchgen", INT8] * arguments.int8, "batchgen"]:
+    for name in [*turns * arguments.rounds, "batchgen"]:
         if name in arguments.peers:
             pairs = (each.partition(".")[2].split("=") for each in arguments.option if each.startswith(name))
             result = contest.peer(name, arguments.peers[name], {key: json.loads(x) for key, x in pairs})
@@ -141,6 +140,7 @@ def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -
                 *[f"model={{name: {contest.job.model.name}, quantize: int8}}"] * (name == INT8)
             )
         after = max(matrices.measure().values())
+        print(f"{name}: {result}", file=sys.stderr)
         runs.setdefault(name, []).append((result, max(before, after)))
         before = after
     row_flops = layer_flops(contest.config) * fewest_tokens(contest.job, rows) / len(contest._input)
