@@ -143,10 +143,12 @@ class Driver:
             if lane.idle_since and now - lane.idle_since > STRAGGLER_SECONDS:
                 queue.relieve(member.number)
                 lane.idle_since = None
-            short = not lane.orders and not lane.report.waiting and self._wants(member)
-            if self._moves_pages or not short or any(each.taker is not None for each in lanes.values()):
-                continue
             owner = max(lanes, key=lambda each: lanes[each].report.waiting)
+            # Well before it has run out, since a move takes some steps, in which the owner begins more rows.
+            short = 2 * lane.report.waiting < lanes[owner].report.waiting and self._wants(member)
+            moving = lane.orders or any(each.taker is not None for each in lanes.values())
+            if self._moves_pages or moving or not short:
+                continue
             if keys := queue.worth_recalling(owner.number, lanes[owner].report.waiting, member.number):
                 lanes[owner].recall, lanes[owner].taker = keys, member.number
 

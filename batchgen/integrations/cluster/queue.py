@@ -16,6 +16,7 @@ from batchgen.integrations.cluster.units import Item, cheapest_cut, far_end, mea
 WINDOW_ROWS = 100_000  # in all the ranges together
 WINDOW_CHARACTERS = 64 << 20
 TRIAL_PARTS = 16
+UNEVEN = 1.04  # the ratio of two workers' loads from which rows are moved
 
 
 @dataclass
@@ -93,7 +94,7 @@ class WorkQueue:
     def worth_recalling(self, worker: int, waiting: int, taker: int) -> list[bytes]:
         """Of the last `waiting` prompts that a worker holds, those that `taker` would answer sooner."""
         share, other = self._shares[worker], self._shares[taker]
-        if share.on_trial or other.on_trial or share.cost < 1.25 * other.cost:
+        if share.on_trial or other.on_trial or share.cost < UNEVEN * other.cost:
             return []
         unbegun = list(islice(reversed(share.held.values()), waiting))[::-1]
         return [item.prompt.key for item in self._far_end(unbegun, share, other)]
