@@ -41,8 +41,12 @@ def run_kernel_tests(commands, selection=""):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-def test_under_address_sanitizer(tmp_path):
-    build = [name for name in usable_builds() if name != "avx512_bf16"][-1]
+WIDEST = [name for name in usable_builds() if name not in ("avx2_vnni", "avx512_bf16")][-1:]
+
+
+@pytest.mark.parametrize("build", sorted({*WIDEST, *{"avx2"}.intersection(usable_builds())}))
+def test_under_address_sanitizer(tmp_path, build):
+    """AVX2 has kernels of its own, for int16 and for int8 with no dot instruction."""
     flags = {"avx512": ["-march=skylake-avx512"], "avx2": ["-mavx2", "-mfma"]}.get(
         build.partition("_")[0], []
     )

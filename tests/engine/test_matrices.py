@@ -63,10 +63,11 @@ def test_products_are_no_worse_than_in_bfloat16_beside_outlier_channels(kernels)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_an_overflow_shows_in_its_own_row_alone(kernels, bad):
+@pytest.mark.parametrize("kind", [NativeKernels, NativeInt8Kernels])
+def test_an_overflow_shows_in_its_own_row_alone(kernels, bad, kind):
     x = torch.randn(3, 900).to(kernels.dtype)
     x[1, 800] = bad
-    finite = kernels.linear(torch.randn(20, 900), None)(x).isfinite()
+    finite = kind(kernels.library.build, kernels.operands).linear(torch.randn(20, 900), None)(x).isfinite()
     assert finite[::2].all() and not finite[1].any()
 
 

@@ -31,7 +31,7 @@ class Matrix:
         depth: int,
         factors: Tensor | None = None,
     ) -> None:
-        """`dtypes` are the input's and the result's. `by_column` is the bias; int8 has two more, and `factors`."""
+        """`dtypes` are the input's and the result's. `by_column` is the bias, and for int8 two more."""
         self._library, self._symbol, self._depth, self._factors = library, symbol, depth, factors
         self._multiply = library.function(*symbol)
         self._width = width = library.constant("tile_columns")

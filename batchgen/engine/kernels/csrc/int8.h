@@ -93,7 +93,7 @@ float quantize_row(const T* x, const float* factors, int64_t depth, int8_t* out)
   static thread_local Scratch scratch;
   const int64_t padded = ceil_div(depth, kRotation) * kRotation;
   float* rotated = scratch.take<float>(padded);
-  Floats peak{};
+  Floats peak{}, spoiled{};  // the second is NaN if any value is not finite, and else zero
   for (int64_t start = 0; start < padded; start += kRotation) {
     Floats block[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) {
@@ -106,6 +106,7 @@ float quantize_row(const T* x, const float* factors, int64_t depth, int8_t* out)
       block[v] = first + second;
       block[v + distance] = first - second;
     }
+    spoiled += block[0] * 0.0f;  // each rotated value depends on all 64
     UNROLL for (int v = 0; v < Vectors; ++v) {
       peak = maximum(peak, magnitude(block[v]));
       // Dealt out so that a span has channels of several rotations, of which few are large.
@@ -122,7 +123,7 @@ float quantize_row(const T* x, const float* factors, int64_t depth, int8_t* out)
     const Bytes bytes = low_bytes(rounded) ^ flip;
     std::memcpy(out + at, &bytes, sizeof bytes);
   }
-  return scale;
+  return scale + spoiled[0];
 }
 
 template <class T, bool Dot>
