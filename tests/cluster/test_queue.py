@@ -91,6 +91,17 @@ def test_a_slow_tail_is_split():
     assert queue.held(0) == 200 - len(keys)
 
 
+@pytest.mark.parametrize(("answered", "moved"), [(2, range(1)), (16, range(4, 13))])
+def test_a_lead_of_a_twelfth_is_evened_out_and_a_trifle_is_not(answered, moved):
+    queue = queue_of([f"{n:03} is a row" for n in range(400)], 2)
+    held = [[], []]
+    for _ in range(200):
+        for worker, items in enumerate(held):
+            items += queue.take(worker, 1)
+    answer(queue, held[1][:answered])
+    assert len(queue.worth_recalling(0, 50, 1)) in moved
+
+
 @pytest.mark.parametrize(
     ("limit", "value", "most"), [("WINDOW_ROWS", 400, 600), ("WINDOW_CHARACTERS", 8000, 600)]
 )
