@@ -105,7 +105,8 @@ def main() -> None:
         usual = run(file, rows, arguments.set)
         for name in arguments.only or CHANGES:
             change, ratios = dict((CHANGES | BUILDS)[name]), []
-            changed = [each.format(precision=usual.precision) for each in change.pop("changed", [])]
+            dtype = usual.precision.replace("int16", "float32")  # only the native kernels have int16
+            changed = [each.format(precision=dtype) for each in change.pop("changed", [])]
             for _ in range(arguments.rounds):
                 before, other = usual, run(file, rows, [*arguments.set, *changed], **change)
                 usual = run(file, rows, arguments.set)

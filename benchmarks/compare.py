@@ -126,7 +126,7 @@ def _run_and_watch(command: list[Any]) -> int:
 
 
 def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """batchgen runs before and after each other. Each run's ceiling is from the rates on either side of it."""
+    """batchgen runs before and after each rival. A run's ceiling is from the rates on either side of it."""
     matrices, runs = MatrixRates(contest.config), dict[str, list[tuple[Result, float]]]()
     others = [*arguments.peers, *[INT8] * arguments.int8]
     turns = [name for other in others for name in ("batchgen", other)] or ["batchgen"]

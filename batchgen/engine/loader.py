@@ -18,7 +18,6 @@ from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.models.build import build_model
 from batchgen.engine.models.config import ModelSource
 from batchgen.engine.models.interface import BuiltModel
-from batchgen.engine.models.smoothing import build_smoothed
 from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.resources import core_limit, free_memory
 from batchgen.engine.scheduler import Limits
@@ -100,8 +99,6 @@ def use_threads(settings: EngineSettings) -> None:
 
 def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
     kernels, build = choose_kernels(settings, precision), partial(_build, source, settings, precision)
-    if isinstance(kernels, NativeInt8Kernels) and settings.tensor_parallel == 1:
-        return build_smoothed(build, kernels)
     if kernels.name != "triton":
         return build(kernels)
     from batchgen.engine.gpu.start import build_checked
@@ -117,6 +114,8 @@ def _build(
         return build_model(source, kernels)
     from batchgen.engine.models.sharded import ShardedModel
 
+    if isinstance(kernels, NativeInt8Kernels):
+        log.warning("With `engine.tensor_parallel`, int8 does not smooth outliers, and so is less accurate.")
     gpus = torch.cuda.device_count() - device.index if device.type == "cuda" else 1
     if device.type != "cpu" and gpus < size:
         raise JobError(f"`engine.tensor_parallel` needs {size} GPUs from {device} on, and there are {gpus}.")

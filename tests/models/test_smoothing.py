@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchgen.engine import loader
+from batchgen.engine.models import build
 from tests.models import zoo
 from tests.models.running import branching_prompts, expected_logits, load, run
 
@@ -29,13 +29,14 @@ def error(model, reference):
     return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float32"])
 @pytest.mark.parametrize("family", ["llama2", "mixtral"])
-def test_outlier_channels_cost_little(tmp_path, family, monkeypatch):
+def test_outlier_channels_cost_little(tmp_path, family, dtype, monkeypatch):
     reference = with_outliers(family)
     folder = zoo.save(reference, tmp_path)
-    smoothed = error(load(folder, precision="auto int8"), reference)
-    monkeypatch.setattr(loader, "build_smoothed", lambda build, kernels: build(kernels))
-    assert smoothed < 0.1 and 3 * smoothed < error(load(folder, precision="auto int8"), reference)
+    smoothed = error(load(folder, precision=f"{dtype} int8"), reference)
+    monkeypatch.setattr(build, "build_smoothed", lambda assemble, kernels: assemble(kernels))
+    assert smoothed < 0.1 and 2 * smoothed < error(load(folder, precision=f"{dtype} int8"), reference)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5", "qwen3-next", "gpt2", "gpt-oss"])

@@ -129,3 +129,8 @@ class Kernels(Protocol):
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         """The activation of the left half of `x`, times the right half."""
+
+
+def precision_to_expect(kernels: Kernels) -> torch.dtype:
+    """For checks. In int8 a value on the edge between two levels may round either way, much as in bf16."""
+    return torch.bfloat16 if kernels.name.endswith("int8") else kernels.operands

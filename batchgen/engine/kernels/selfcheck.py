@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels
+from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels, precision_to_expect
 from batchgen.engine.models.interface import on_device
 from batchgen.engine.pages import PAGE_SIZE
 
@@ -93,9 +93,7 @@ def check_kernels(
     pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.operands]
     yield run_check("residual add and RMS norm", tolerance, partial(pair.norms, sizes.norm))
     yield run_check("gated activations", tolerance, partial(pair.gates, sizes.gate))
-    # A value on the edge between two of int8's levels may round either way.
-    coarser = TOLERANCES[torch.bfloat16] if kernels.name.endswith("int8") else tolerance
-    yield run_check("matrix products", coarser, pair.matrices)
+    yield run_check("matrix products", TOLERANCES[precision_to_expect(kernels)], pair.matrices)
     for heads in layers:
         rotary = sizes.rotary.get(heads, heads.dim)
         yield run_check(f"attention ({_describe(heads)})", tolerance, partial(pair.attention, heads, rotary))

@@ -1,21 +1,30 @@
 """Builds a model on a set of kernels, by whichever path its config has chosen."""
 
+from functools import partial
+
 import torch
 
+from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.config import DecoderConfig, ModelSource
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.models.refusals import too_big
+from batchgen.engine.models.smoothing import build_smoothed
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.resources import free_memory
 
 
 def build_model(source: ModelSource, kernels: Kernels) -> BuiltModel:
-    config = source.config
     check_size(source, kernels)
-    weights = open_weights(source)
+    if isinstance(kernels, NativeInt8Kernels):
+        return build_smoothed(partial(_assemble, source), kernels)
+    return _assemble(source, kernels)
+
+
+def _assemble(source: ModelSource, kernels: Kernels) -> BuiltModel:
+    config, weights = source.config, open_weights(source)
     with torch.inference_mode():
         if isinstance(config, DecoderConfig):
             return Decoder(config, weights, kernels)

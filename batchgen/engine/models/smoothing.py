@@ -5,6 +5,7 @@ so a first build reads some random tokens to find them. No row of a job is invol
 numpy's, which no thread count changes. So the same model always gets the same factors.
 """
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -27,6 +28,7 @@ def build_smoothed(build: Callable[[Kernels], BuiltModel], plain: NativeInt8Kern
     """Both builds ask for their matrices in the same order. The first is gone before the second begins."""
     observer = _Observer(plain.library.build, plain.operands)
     _read_random_tokens(build(observer))
+    gc.collect()  # transformers' modules may refer to each other
     inputs = iter(observer.squares)
 
     def factors(weight: Tensor) -> Tensor:

@@ -8,7 +8,13 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence, dtype_name
+from batchgen.engine.kernels.interface import (
+    Kernels,
+    PagedAttention,
+    Recurrence,
+    dtype_name,
+    precision_to_expect,
+)
 from batchgen.engine.models.bridge import attention, loading
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION, STEP, PagedStep, Rehearsal
 from batchgen.engine.models.bridge.head import Finish, Head, ReachedHead, Tap
@@ -19,7 +25,7 @@ from batchgen.engine.models.refusals import unsupported
 from batchgen.engine.models.weights import Weights
 
 # The largest relative error that rounding may explain, between two ways to compute the same states.
-TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.25, torch.float16: 0.25, torch.int16: 0.25}
+TOLERANCES = {torch.float32: 0.01, torch.bfloat16: 0.25, torch.float16: 0.25, torch.int16: 0.02}
 PROBE_LENGTH, PROBE_CUT = 12, 7
 
 
@@ -122,8 +128,9 @@ class BridgeModel:
         seen = self.forward(_probe(other, text, PROBE_CUT, PROBE_LENGTH), cache).float()
         errors = (seen - expected).norm(dim=1) / expected.norm(dim=1)
         # In 16 bits, rounding alone may send a token to another expert.
-        error = errors.max() if self.kernels.operands == torch.float32 else errors.median()
-        if not error <= TOLERANCES[self.kernels.operands]:
+        precision = precision_to_expect(self.kernels)
+        error = errors.max() if precision == torch.float32 else errors.median()
+        if not error <= TOLERANCES[precision]:
             raise unsupported(self.config.model_type, "its results change when rows share a batch")
 
 
