@@ -26,7 +26,8 @@ class MatrixRates:
     """Passes through all of a model's layer matrices at 256 rows, in each way that this machine has.
 
     Packed bf16 is the fastest where the processor has bf16 instructions. Elsewhere it is emulated and would
-    set a ceiling that is too easy, so the fastest way counts.
+    set a ceiling that is too easy, so the fastest way counts. The int16 products of `avx512_zen` are left
+    out, so that a share means the same on every processor with bf16.
     """
 
     def __init__(self, config: DecoderConfig) -> None:

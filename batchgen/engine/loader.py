@@ -10,7 +10,7 @@ from batchgen.engine.core import Engine
 from batchgen.engine.drafters import LookupDrafter, ModelDrafter
 from batchgen.engine.gpu.device import choose_device, default_dtype, why_no_gpu
 from batchgen.engine.gpu.sizing import gpu_room
-from batchgen.engine.kernels.builds import WITH_INT8_DOT, WITH_INT16
+from batchgen.engine.kernels.builds import WITH_BF16, WITH_INT8_DOT, WITH_INT16
 from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.native import NativeKernels
@@ -41,7 +41,7 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
         return _gpu_kernels(settings, device, name)
     build = settings.native_build()
     if name == "auto":
-        name = "bfloat16" if build == "avx512_bf16" else "int16" if build in WITH_INT16 else "float32"
+        name = "bfloat16" if build in WITH_BF16 else "int16" if build in WITH_INT16 else "float32"
     elif name == "float16":
         raise JobError(
             "`model.dtype: float16` is for GPUs. On a CPU use bfloat16 or float32, or leave it out."

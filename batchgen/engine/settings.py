@@ -36,6 +36,7 @@ class EngineSettings(BaseModel):
         "avx512",
         "avx512_vnni",
         "avx512_bf16",
+        "avx512_zen",
     ] = "auto"
     threads: PositiveInt | None = None
     kv_cache: ByteSize | None = None

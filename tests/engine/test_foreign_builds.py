@@ -41,16 +41,18 @@ def run_kernel_tests(commands, selection=""):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
 
-WIDEST = [name for name in usable_builds() if name not in ("avx2_vnni", "avx512_bf16")][-1:]
+SANITIZED = {
+    "-mavx2 -mfma": ["avx2"],  # which has kernels of its own, for int16 and for int8 with no dot instruction
+    "-march=skylake-avx512": ["avx512_vnni", "avx512_zen"],
+}
+RUNNABLE = {flags: [x for x in builds if x in usable_builds()] for flags, builds in SANITIZED.items()}
 
 
-@pytest.mark.parametrize("build", sorted({*WIDEST, *{"avx2"}.intersection(usable_builds())}))
-def test_under_address_sanitizer(tmp_path, build):
-    """AVX2 has kernels of its own, for int16 and for int8 with no dot instruction."""
-    flags = {"avx512": ["-march=skylake-avx512"], "avx2": ["-mavx2", "-mfma"]}.get(
-        build.partition("_")[0], []
-    )
-    run_kernel_tests({build: [compiled(tmp_path, require_tool("g++"), "-O1", "-fsanitize=address", *flags)]})
+@pytest.mark.parametrize("flags", [flags for flags in RUNNABLE if RUNNABLE[flags]] or [""])
+def test_under_address_sanitizer(tmp_path, flags):
+    program = compiled(tmp_path, require_tool("g++"), "-O1", "-fsanitize=address", *flags.split())
+    commands = {build: [program] for build in RUNNABLE.get(flags, ["baseline"])}
+    run_kernel_tests(commands, "not zen or (matrices and bfloat16 and not int8)")
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="the ordinary tests run this build")

@@ -59,7 +59,8 @@ def test_products_are_no_worse_than_in_bfloat16_beside_outlier_channels(kernels)
     weight[:, 7] /= 200
     exact, rounded = x @ weight.float().T, (x.bfloat16().float() @ weight.float().T).bfloat16()
     actual = kernels.linear(weight, None)(x.to(kernels.dtype))
-    assert (actual - exact).norm() < 1.05 * (rounded - exact).norm()
+    roundings = 2 if kernels.library.build == "avx512_zen" else 1  # to bf16, and then to int16
+    assert (actual - exact).norm() < 1.05 * roundings**0.5 * (rounded - exact).norm()
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.builds import WITH_INT16, usable_builds
 from batchgen.engine.models.decoder import Decoder
 from tests.models import zoo
 from tests.models.running import assert_matches, branching_prompts, expected_logits, load, run
 
 pytestmark = pytest.mark.xdist_group("transformers")
+INT16 = [build for build in usable_builds() if build in WITH_INT16]
 
 
 @dataclass
@@ -37,9 +38,9 @@ def test_float32_matches_transformers_with_chunks_sharing_and_preemption(case, k
     assert engine.totals.computed_tokens < sum(map(len, branching_prompts()))
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", *["int16"] * ("avx2" in usable_builds())])
+@pytest.mark.parametrize("precision", ["bfloat16", *["int16"] * bool(INT16)])
 def test_16_bits_are_as_close_as_transformers_in_bfloat16_and_independent_of_the_batch(case, precision):
-    model = load(case.folder, *(("avx2", "auto") if precision == "int16" else ("cpu", precision)))
+    model = load(case.folder, *((INT16[-1], "auto") if precision == "int16" else ("cpu", precision)))
     assert model.precision == precision
     prompts = branching_prompts()
     tokens, logits, _ = run(model, prompts)

@@ -12,9 +12,11 @@ LIBRARIES = {
     "avx512": "avx512",
     "avx512_vnni": "avx512",
     "avx512_bf16": "avx512_bf16",
+    "avx512_zen": "avx512_bf16",  # the same on AMD, where bf16 matrices are faster to multiply as int16
 }
-WITH_INT16 = frozenset({"avx2", "avx2_vnni"})
-WITH_INT8_DOT = frozenset({"neon_dot", "avx2_vnni", "avx512_vnni", "avx512_bf16"})
+WITH_BF16 = frozenset({"avx512_bf16", "avx512_zen"})
+WITH_INT16 = frozenset({"avx2", "avx2_vnni", "avx512_vnni"})  # for attention too, between float32 tensors
+WITH_INT8_DOT = WITH_BF16 | {"neon_dot", "avx2_vnni", "avx512_vnni"}
 
 
 def build_path(name: str) -> str | None:

@@ -14,7 +14,7 @@ ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
 Product = arguments("x panels bias scales sums factors out", "rows depth columns activation")
 _RoundRows = arguments("x out", "rows depth")
-_LANES, _BLOCK, _HEADER = 8, 768, 2  # the layout of a row in csrc/int16.h
+_BLOCK, _HEADER = 768, 2  # the layout of a row in csrc/int16.h
 
 
 class Matrix:
@@ -90,13 +90,11 @@ def int16_matrix(
     activation: Activation | None = None,
 ) -> Matrix:
     weight, (columns, depth) = readable(weight), weight.shape
-    words = (depth + -depth % _LANES) // 2 + -(-depth // _BLOCK) * _HEADER
-    rounded, round_rows = (
-        torch.empty(columns, words, dtype=torch.int32),
-        library.function("round_rows", weight.dtype),
-    )
+    words = (depth + -depth % library.constant("lanes")) // 2 + -(-depth // _BLOCK) * _HEADER
+    rounded, symbol = torch.empty(columns, words, dtype=torch.int32), ("linear_int16", *dtypes)
+    round_rows = library.function("round_rows", weight.dtype)
     round_rows(_RoundRows(weight.data_ptr(), rounded.data_ptr(), columns, depth))
-    return Matrix(library, ("linear_int16",), dtypes, rounded, [offsets(bias, columns)], activation, depth)
+    return Matrix(library, symbol, dtypes, rounded, [offsets(bias, columns)], activation, depth)
 
 
 def readable(weight: Tensor) -> Tensor:

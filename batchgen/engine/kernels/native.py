@@ -95,7 +95,8 @@ class NativeKernels:
     def _matrix(
         self, weight: Tensor, bias: Tensor | None, result: torch.dtype, activation: Activation | None = None
     ) -> Matrix:
-        make = int16_matrix if self.operands == torch.int16 else float_matrix
+        on_zen = self.library.build == "avx512_zen" and self.operands == torch.bfloat16
+        make = int16_matrix if on_zen or self.operands == torch.int16 else float_matrix
         return make(self.library, weight, bias, (self.dtype, result), activation)
 
 

@@ -21,7 +21,7 @@ struct Quantize {
 // With no dot instruction, AVX2 adds up its products in 16 bits, and widens them once for each span of channels.
 // A span has two such sums: one of the first two channels in every four, and one of the others.
 template <bool Dot>
-constexpr bool kNarrow = HAS_INT16 && !Dot;
+constexpr bool kNarrow = ONLY_AVX2 && !Dot;
 constexpr int64_t kSpan = 32;
 // The greatest lengths of a sum's two operands. Rounding adds at most 2 to each, and 202 * 162 fits in 16 bits.
 constexpr float kLongestInput = 200.0f, kLongestWeight = 160.0f;
@@ -187,7 +187,7 @@ INLINE void add_products(Ints (&sums)[Rows][kTileVectors], const int8_t* x, int6
   }
 }
 
-#if HAS_INT16
+#if ONLY_AVX2
 // Where a panel's 16-bit sums start in each span, so that x's 128 cancels out. They may wrap on the way.
 inline void find_starts(const int8_t* weights, int64_t padded, Ints* starts) {
   for (int64_t span = 0; span < padded; span += kSpan, starts += kTileVectors) {
@@ -225,7 +225,7 @@ __attribute__((noinline)) void int8_tile(const Product& op, int64_t row, int64_t
     UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = offset;
   }
   if constexpr (kNarrow<Dot>) {
-#if HAS_INT16
+#if ONLY_AVX2
     add_spans(sums, x, padded, weights, starts, ahead);
 #endif
   } else {
@@ -262,7 +262,7 @@ void linear_int8(const Product& op, int threads) {
       const int64_t end = std::min(op.rows, begin + blocks.size);
       const int8_t* next = static_cast<const int8_t*>(op.panels) + (panel + 1) * panel_bytes;
       Ints* starts = nullptr;
-#if HAS_INT16
+#if ONLY_AVX2
       static thread_local Scratch scratch;
       if constexpr (kNarrow<Dot>)
         find_starts(next - panel_bytes, padded, starts = scratch.take<Ints>(padded / kSpan * kTileVectors));

@@ -8,6 +8,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
+EXPORT int lanes() { return kLanes; }
 EXPORT int tile_columns() { return kTileColumns; }
 
 struct Calls {
@@ -53,6 +54,14 @@ KERNEL(attention_bfloat16, Attention, attention<bf16>)
 
 KERNEL(round_rows_float32, RoundRows, round_rows<float>)
 KERNEL(round_rows_bfloat16, RoundRows, round_rows<bf16>)
-KERNEL(linear_int16, Product, linear_int16)
+#if !defined(__AVX512BF16__)
+// Intel's two 512-bit units both multiply, so there is nothing to trade.
+KERNEL(linear_int16_float32_float32, Product, linear_int16<float, float, ONLY_AVX2 ? kTileVectors : 0>)
 KERNEL(attention_int16, Attention, attention<int16_t>)
+#endif
+#if !ONLY_AVX2
+// AMD has two more units that only add. Trading three vectors would fill all four, but measures slower.
+KERNEL(linear_int16_bfloat16_float32, Product, linear_int16<bf16, float, 2>)
+KERNEL(linear_int16_bfloat16_bfloat16, Product, linear_int16<bf16, bf16, 2>)
+#endif
 #endif

@@ -19,11 +19,13 @@ extern "C" int processor_has(const char* name) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool avx512_vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  const bool avx512_bf16 = avx512_vnni && (extended >> 5 & 1);
   if (is("avx2")) return avx2;
   if (is("avx2_vnni")) return avx2 && HAS_AVX_VNNI && (extended >> 4 & 1);
   if (is("avx512")) return avx512;
   if (is("avx512_vnni")) return avx512_vnni;
-  if (is("avx512_bf16")) return avx512_vnni && (extended >> 5 & 1);
+  if (is("avx512_bf16")) return avx512_bf16;
+  if (is("avx512_zen")) return avx512_bf16 && __builtin_cpu_is("amd");
 #elif defined(__aarch64__) && defined(__linux__)
   if (is("neon_dot")) return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif

@@ -1,4 +1,4 @@
-// Floats as 16-bit integers with a scale. AVX2 has no bf16, but multiplies twice as many of these as floats.
+// Floats as 16-bit integers with a scale. x86 multiplies twice as many of these as floats, even with no bf16.
 //
 // A dot product is at most the product of two lengths. So vectors that are scaled to a length under the root
 // of 2^31 cannot overflow a 32-bit sum. 768 values then have about a tenth of the rounding error of bf16.
@@ -11,8 +11,8 @@
 constexpr float kLongest = 46300.0f;  // leaves room for rounding up
 
 // Writes `count` values and zeros up to a whole vector, none above `highest`. Returns their scale.
-template <class Short>
-INLINE float round_to_shorts(const float* from, int64_t count, Short* to, float highest, float longest = kLongest) {
+template <class T, class Short>
+INLINE float round_to_shorts(const T* from, int64_t count, Short* to, float highest, float longest = kLongest) {
   Floats squares{}, peak{};
   for (int64_t at = 0; at < count; at += kLanes) {
     const Floats values = load(from + at, count - at);

@@ -29,10 +29,15 @@ constexpr int kLanes = 4, kTileVectors = 4;
 #else
 constexpr int kLanes = 4, kTileVectors = 2;
 #endif
-#if defined(__AVX2__) && !defined(__AVX512F__)
-#define HAS_INT16 1  // see rounding.h
+#if defined(__AVX2__)
+#define HAS_INT16 1  // see rounding.h. On AVX-512, only a processor with VNNI may call those kernels
 #else
 #define HAS_INT16 0
+#endif
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define ONLY_AVX2 1
+#else
+#define ONLY_AVX2 0
 #endif
 constexpr int kTileRows = 6;
 constexpr int kTileColumns = kLanes * kTileVectors;
@@ -92,8 +97,12 @@ INLINE void store(bf16* to, Floats values) {
 
 #if HAS_INT16
 INLINE void store(int16_t* to, Floats values) {
+#if ONLY_AVX2
   const __m256i wide = _mm256_cvtps_epi32(values);
   const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+#else
+  const __m256i narrow = _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(values));
+#endif
   std::memcpy(to, &narrow, sizeof narrow);
 }
 #endif
@@ -133,7 +142,11 @@ template <class T>
 INLINE Sums<T> dot(Sums<T> sum, Words a, Words b) {
   if constexpr (std::is_same_v<T, float>) {
     return multiply_add((Floats)a, (Floats)b, sum);
-#if HAS_INT16
+#if defined(__AVX512F__)
+  } else if constexpr (kScaled<T>) {
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // in assembly, since the build does not assume VNNI
+    return sum;
+#elif HAS_INT16
   } else if constexpr (kScaled<T>) {
     sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
     asm("" : "+x"(sum));  // or GCC regroups the additions of an unrolled loop, and runs out of registers
@@ -217,7 +230,7 @@ INLINE Floats power_of_two(Floats x) {
 template <class T>
 INLINE Floats power_of_two_for(Floats x) {
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, bf16>) {
+  if constexpr (sizeof(T) == 2) {
     x = maximum(splat(-80.0f), x);
     const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     Floats series = splat(0.0780245f);
