@@ -52,6 +52,16 @@ def cast(values: pa.Array, type_: pa.DataType, column: str, where: Callable[[int
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), type_)
+    is_number = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    if is_number and pa.types.is_temporal(type_):
+        row = values.is_valid().index(True).as_py()
+        raise JobError(
+            f"{where(row)}: the number {values[row]} in the column {column!r} cannot be read as {type_},"
+            " since it does not give its unit. Write it as ISO 8601 text (pandas' `date_format='iso'`),"
+            " or convert it in a DuckDB `query`."
+        )
+    if pa.types.is_integer(values.type) and pa.types.is_decimal(type_):
+        values = values.cast(pa.string())  # Arrow would want room for any integer of that type
     if pa.types.is_string(values.type) and (pa.types.is_primitive(type_) or pa.types.is_decimal(type_)):
         values = _trimmed(values)
     try:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 from batchgen.errors import JobError
+from batchgen.io.json_layouts import rows_of
 from batchgen.io.text import TextFile
 
 Record = tuple[int, dict[str, Any]]
@@ -13,24 +14,38 @@ Record = tuple[int, dict[str, Any]]
 _CHUNK = 1 << 20
 # Files that were joined with `cat` have byte-order marks between their records.
 _NOT_SPACE = re.compile("[^ \t\n\r\ufeff\x1a]")
-_USUAL_KEYS = ("data", "rows", "records", "items", "results", "value")
-_DECODER = json.JSONDecoder(strict=False)
+_LIST_ON_EACH_LINE = (
+    "a row is a list. Write each as an object, or set `records: ''` to read each list into a column `value`."
+)
 
 
-def records(text: TextFile, path: str | None, *, is_document: bool, alone: bool) -> Iterator[Record]:
+class Spelled(float):
+    """A fraction that remembers its digits, of which a float may lose some."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def records(
+    text: TextFile, path: str | None, *, is_document: bool, alone: bool, spelled: bool = False
+) -> Iterator[Record]:
     """`path` leads to the list of rows. Without it, a document that is one object is searched for them."""
     with text.open(newline=None) as stream:
-        scanner = _Scanner(text, stream)
+        scanner = _Scanner(text, stream, Spelled if spelled else float)
         is_first = True
         while start := scanner.peek():
             if path:
                 values = scanner.items_under(path.split("."), path)
-            elif start == "[":
+            elif start == "[" and (is_document or path is None):
+                if not is_first and not is_document:
+                    raise text.error(scanner.line, _LIST_ON_EACH_LINE)
                 values = scanner.items()
             else:
                 line, value = scanner.value()
-                is_whole = is_first and is_document and path is None and not scanner.peek()
-                values = ((line, row) for row in (_unwrapped(text, value, alone) if is_whole else [value]))
+                rows = [{"value": value} if start == "[" else value]
+                if is_first and is_document and path is None and not scanner.peek():
+                    rows = rows_of(value, text.file.name, alone=alone)
+                values = ((line, row) for row in rows)
             is_first = False
             for line, value in values:
                 if isinstance(value, list):
@@ -40,51 +55,18 @@ def records(text: TextFile, path: str | None, *, is_document: bool, alone: bool)
                 yield line, value if isinstance(value, dict) else {} if value is None else {"value": value}
 
 
-def _unwrapped(text: TextFile, value: Any, alone: bool) -> list[Any]:
-    """The rows of a file that is a single value: a wrapped list, a table as pandas writes it, or one row."""
-    if not isinstance(value, dict) or not value:
-        return [value]
-    parts = list(value.values())
-    if {"columns", "data"} <= set(value) <= {"columns", "data", "index"} and _is_grid(value):
-        return [dict(zip(map(str, value["columns"]), row, strict=True)) for row in value["data"]]
-    lists = [key for key, part in value.items() if _is_list_of_objects(part)]
-    usual = [key for key in lists if key in _USUAL_KEYS]
-    if len(usual) == 1 and (alone or len(value) == 1):
-        return list(value[usual[0]])
-    if not alone:
-        return [value]
-    if all(isinstance(part, dict) for part in parts):
-        if all(key.isdigit() for key in value):
-            return parts
-        if all(part.keys() == parts[0].keys() for part in parts) and all(map(str.isdigit, parts[0])):
-            return [{name: part[key] for name, part in value.items()} for key in parts[0]]
-    if not lists and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
-        return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
-    if len(lists := [key for key in lists if value[key]] or lists) > 1:
-        raise JobError(
-            f"{text.file.name} holds several lists that could be the rows: {', '.join(lists)}."
-            f" Choose one with `records: {lists[0]}`, or set `records: ''` to read the object as one row."
-        )
-    return list(value[lists[0]]) if lists else [value]
-
-
-def _is_grid(value: dict[str, Any]) -> bool:
-    names, rows = value["columns"], value["data"]
-    if not isinstance(names, list) or not isinstance(rows, list):
-        return False
-    return all(isinstance(row, list) and len(row) == len(names) for row in rows)
-
-
-def _is_list_of_objects(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+def _constant(name: str) -> float | None:
+    """Python writes NaN for what pandas lacks, in a column of any type."""
+    return None if name == "NaN" else float(name)
 
 
 class _Scanner:
     """Steps through the outer brackets itself, and leaves each row to the json module."""
 
-    def __init__(self, text: TextFile, stream: TextIO) -> None:
+    def __init__(self, text: TextFile, stream: TextIO, fraction: Callable[[str], float]) -> None:
+        self._decoder = json.JSONDecoder(strict=False, parse_float=fraction, parse_constant=_constant)
         self._text, self._stream = text, stream
-        self._buffer, self._at, self._line = "", 0, 1
+        self._buffer, self._at, self.line = "", 0, 1
 
     def peek(self) -> str:
         """The next character that is not a space; "" at the end."""
@@ -97,10 +79,10 @@ class _Scanner:
 
     def value(self) -> tuple[int, Any]:
         self.peek()
-        line = self._line
+        line = self.line
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 may_be_cut = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
                 if not may_be_cut or not self._read_more():
@@ -121,11 +103,11 @@ class _Scanner:
 
     def items_under(self, keys: Sequence[str], path: str) -> Iterator[tuple[int, Any]]:
         if self.peek() != ("{" if keys else "["):
-            raise self._text.error(self._line, f"`records: {path}` does not lead to a list here.")
+            raise self._text.error(self.line, f"`records: {path}` does not lead to a list here.")
         if not keys:
             yield from self.items()
             return
-        line, seen = self._line, []
+        line, seen = self.line, []
         for _ in self._members("{}"):
             seen.append(str(self.value()[1]))
             self._expect(":")
@@ -151,7 +133,7 @@ class _Scanner:
         self._at += 1
 
     def _invalid(self, position: int, problem: str) -> JobError:
-        start, rest = self._line, self._buffer[position : position + 30].partition("\n")[0]
+        start, rest = self.line, self._buffer[position : position + 30].partition("\n")[0]
         before = self._buffer[self._at : position].rstrip()
         self._advance(position)
         if position >= len(self._buffer.rstrip()) or problem.startswith("Unterminated"):
@@ -164,11 +146,11 @@ class _Scanner:
             problem = f'JSON has "straight double quotes", true, false and null, but this has {rest!r}'
         else:
             problem = f"not valid JSON at {rest!r}. {problem}"
-        begun = f" (in the value that starts on line {start})" if start < self._line else ""
-        return self._text.error(self._line, f"{problem}{begun}.")
+        begun = f" (in the value that starts on line {start})" if start < self.line else ""
+        return self._text.error(self.line, f"{problem}{begun}.")
 
     def _advance(self, position: int) -> None:
-        self._line += self._buffer.count("\n", self._at, position)
+        self.line += self._buffer.count("\n", self._at, position)
         self._at = position
 
     def _read_more(self) -> bool:

@@ -13,7 +13,7 @@ from batchgen.errors import JobError
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, only_rows, spool
 from batchgen.io.casts import parse_types, retyped
 from batchgen.io.files import InputFile
-from batchgen.io.json_records import Record, records
+from batchgen.io.json_records import Record, Spelled, records
 from batchgen.io.sources import Source
 from batchgen.io.specs import InputSpec
 from batchgen.io.text import TextFile, read_text, typed_batch
@@ -73,7 +73,7 @@ class _Shape:
         if value is None or not self._has_json_text:
             return value
         if self.type == pa.string():
-            return value if isinstance(value, str) else _dump(value)
+            return _text(value)
         if isinstance(value, list):
             return [self.inner[""].fitted(item) for item in value]
         return {name: self.inner[name].fitted(item) for name, item in value.items()}
@@ -97,22 +97,27 @@ def read_json_table(
     types = parse_types(spec.types)
 
     def parse(text: TextFile) -> Source:
-        def rows() -> Iterator[Record]:
-            return islice(records(text, spec.records, is_document=is_document, alone=alone), limit)
+        def rows(*, spelled: bool = False) -> Iterator[Record]:
+            found = records(text, spec.records, is_document=is_document, alone=alone, spelled=spelled)
+            return islice(found, limit)
 
         columns, sizes = _survey(text, rows())
-        schema = pa.schema((name, shape.type) for name, shape in columns.items())
+        wanted = retyped(pa.schema((name, shape.type) for name, shape in columns.items()), types)
+        # These are made from a value's own text, so that no digit is lost and a nested value is JSON.
+        as_text = {x.name for x in wanted if x.type != columns[x.name].type and _is_made_from_text(x.type)}
+        fitters = {name: _text if name in as_text else shape.fitted for name, shape in columns.items()}
+        schema = pa.schema((name, pa.string() if name in as_text else columns[name].type) for name in columns)
 
         def batches() -> Iterator[pa.RecordBatch]:
-            unread = rows()
+            unread = rows(spelled=bool(as_text))
             for size in sizes:
                 lines, held = zip(*islice(unread, size), strict=True)
-                values = [[shape.fitted(row.get(name)) for row in held] for name, shape in columns.items()]
+                values = [[fitted(row.get(name)) for row in held] for name, fitted in fitters.items()]
                 batch = pa.record_batch(values, schema=schema) if values else only_rows(size)
                 yield typed_batch(text, batch, lines, types)
 
         try:
-            return spool(scratch, retyped(schema, types), batches())
+            return spool(scratch, wanted, batches())
         except (KeyError, ValueError, TypeError, AttributeError, OverflowError):
             file.check_unchanged()  # the only way for the second reading to disagree with the first
             raise
@@ -140,6 +145,16 @@ def _survey(text: TextFile, rows: Iterator[Record]) -> tuple[dict[str, _Shape], 
                 f"{text.file.name} has over {MAX_COLUMNS:,} columns. Write its rows as a list of objects."
             )
     return table.inner, sizes
+
+
+def _is_made_from_text(type_: pa.DataType) -> bool:
+    return bool(pa.types.is_string(type_) or pa.types.is_decimal(type_))
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, Spelled):
+        return value.text
+    return value if value is None or isinstance(value, str) else _dump(value)
 
 
 def _dump(value: Any) -> str:

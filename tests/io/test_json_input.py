@@ -81,6 +81,63 @@ def test_an_object_that_is_one_row_is_not_unwrapped(tmp_path):
     assert read(tmp_path, "*.json").to_pylist() == [row]
 
 
+@pytest.mark.parametrize(
+    ("document", "rows"),
+    [
+        ({"id": [1, 2], "meta": [{"k": 1}, {"k": 2}]}, [{"id": n, "meta": {"k": n}} for n in (1, 2)]),
+        ({"id": 1, "tags": []}, [{"id": 1, "tags": []}]),
+        ({"data": ["a", "b"], "errors": []}, [{"data": "a"}, {"data": "b"}]),
+        ({"101": {"t": "a"}, "7": {"t": "b"}}, [{"index": "101", "t": "a"}, {"index": "7", "t": "b"}]),
+        ({"t": {"4": "a"}, "index": {"4": 9}}, [{"index_": "4", "t": "a", "index": 9}]),
+        ({"columns": ["t"], "index": ["x"], "data": [["a"]]}, [{"index": "x", "t": "a"}]),
+    ],
+)
+def test_an_objects_layout_loses_nothing(tmp_path, document, rows):
+    assert load(tmp_path, json.dumps(document)).to_pylist() == rows
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"items": [], "reviews": ROWS}, "several lists.*items, reviews"),
+        ({"0": {"0": "a", "1": "b"}}, "both its rows and its columns"),
+        ({"columns": ["t", "t"], "data": [["a", "b"]]}, "two columns named 't'"),
+    ],
+)
+def test_an_ambiguous_layout_is_not_guessed(tmp_path, document, message):
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, json.dumps(document))
+
+
+def test_a_list_on_each_line_is_not_run_together(tmp_path):
+    turns = [{"role": "system"}, {"role": "user"}]
+    content = f"{json.dumps(turns)}\n" * 2
+    with pytest.raises(JobError, match="line 2: a row is a list.*records: ''"):
+        load(tmp_path, content, "a.jsonl")
+    assert load(tmp_path, content, "a.jsonl", records="").to_pylist() == [{"value": turns}] * 2
+
+
+@pytest.mark.parametrize(
+    ("values", "type_", "expected"),
+    [
+        ("12345678901234567.89 12", "decimal(20,2)", [Decimal("12345678901234567.89"), Decimal(12)]),
+        ("12 null", "decimal(10,2)", [Decimal(12), None]),
+        ("1.10 2", "string", ["1.10", "2"]),
+        ('{"k":1.5} {}', "string", ['{"k": 1.5}', "{}"]),
+        ('NaN "a"', "string", [None, "a"]),
+    ],
+)
+def test_types_change_no_value(tmp_path, values, type_, expected):
+    content = "".join(f'{{"x": {value}, "y": 0.5}}\n' for value in values.split())
+    table = load(tmp_path, content, "a.jsonl", types={"x": type_})
+    assert table.to_pydict() == {"x": expected, "y": [0.5, 0.5]}
+
+
+def test_a_number_is_not_taken_for_a_time(tmp_path):
+    with pytest.raises(JobError, match="line 2: the number 1700000000000 .* does not give its unit"):
+        load(tmp_path, '{"d": null}\n{"d": 1700000000000}', "a.jsonl", types={"d": "timestamp"})
+
+
 def test_records_names_the_list(tmp_path):
     content = json.dumps({"users": [{"n": 1}], "reviews": ROWS, "page": {"hits": ROWS}})
     with pytest.raises(JobError, match="several lists.*users, reviews.*records: users"):
