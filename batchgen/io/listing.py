@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
-from batchgen.errors import JobError
+from batchgen.errors import BatchgenError, JobError
 from batchgen.io.files import InputFile, local_stamp, remote_stamp
 from batchgen.io.formats import format_of
-from batchgen.io.remote import SCHEME, is_remote, remote_error, s3
+from batchgen.io.remote import REPLACING, SCHEME, is_remote, remote_error, s3
 from batchgen.io.specs import InputSpec
 
 _FAMILY = {"tsv": "csv", "jsonl": "json"}
@@ -24,6 +24,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 class Listing:
     kind: Literal["file", "folder", "glob"]
     files: Sequence[InputFile]
+    half_replaced: frozenset[str] = frozenset()
+    """Remote folders in which a job has begun to publish, and not finished."""
 
 
 def list_files(spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
@@ -35,6 +37,11 @@ def list_files(spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
     files = sorted((file for file in found.files if not _within(file, own)), key=lambda file: file.path)
     if found.files and not files:
         raise JobError(f"{spec.path} holds only this job's own output or state. Write those somewhere else.")
+    if mixed := found.half_replaced.intersection(file.path.rpartition("/")[0] for file in files):
+        raise BatchgenError(
+            f"{SCHEME}{min(mixed)} may hold parts of two outputs: the job that writes it has not finished"
+            " publishing. Wait for that job, or run it again."
+        )
     if found.kind == "folder":
         files = _tables_among(files, spec)
     elif found.kind == "glob" and spec.format is None:
@@ -121,7 +128,8 @@ def _remote(spec: InputSpec, written: str) -> Listing:
         and _matches(info.path.split("/"), path.split("/"))
         and _is_match_visible(info.path, path)
     ]
-    return Listing("glob" if wildcard else "folder", files)
+    mixed = frozenset(info.path.rpartition("/")[0] for info in infos if info.base_name == REPLACING)
+    return Listing("glob" if wildcard else "folder", files, mixed)
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

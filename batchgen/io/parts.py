@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.io.batches import Cursor
+from batchgen.io.remote import REPLACING
 from batchgen.io.specs import OutputSpec
 from batchgen.io.writers import write_table
 
 _PART = re.compile(r"part-\d{5,}\.parquet")
-# What other tools leave in any folder that they open.
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "_SUCCESS")
+# What other tools leave in any folder that they open, and our own markers.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", "_SUCCESS", REPLACING)
 
 
 def part_name(number: int) -> str:

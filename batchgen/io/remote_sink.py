@@ -20,13 +20,14 @@ from batchgen.io.disk import TEMPORARY_SUFFIX, remove, writing
 from batchgen.io.files import remote_stamp
 from batchgen.io.locks import exclusive
 from batchgen.io.parts import check_only_ours, is_part, part_name, write_parts
-from batchgen.io.remote import SCHEME, remote_error, s3
+from batchgen.io.remote import REPLACING, SCHEME, remote_error, s3
 from batchgen.io.sinks import BOOKKEEPING
 from batchgen.io.specs import OutputSpec
 from batchgen.io.writers import check_types, embedded_metadata, output_format, tagged, write_table
 
 # Written last, so that a reader can tell a complete folder from one that is being replaced.
 MARKER = "_SUCCESS"
+LARGEST_COPY = 5 << 30  # AWS's limit
 
 
 class RemoteSink:
@@ -90,15 +91,14 @@ class RemoteSink:
         return RemoteSink(self._spec.model_copy(update={"path": tagged(self.name, tag)}), self._scratch)
 
     def publish(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], metadata: dict[str, Any]) -> None:
-        run = secrets.token_hex(4)
-        staged: dict[str, str] = {}
         with self._talking("write"):
-            for leftover in self._list(self._staging):
-                self._files.delete_file(leftover.path)
-        for path in self._written(self._scratch / f"upload-{run}", schema, batches, metadata):
-            staged[path.name] = f"{self._staging}/{run}-{path.name}"
-            with self._talking("write"), path.open("rb") as source:
-                self._put(staged[path.name], source)
+            self._clear_staging()
+        try:
+            staged = self._stage(schema, batches, metadata)
+        except Exception:
+            with suppress(OSError):
+                self._clear_staging()
+            raise
         with self._talking("write"):
             if self._is_folder:
                 self._replace_parts(staged)
@@ -106,6 +106,24 @@ class RemoteSink:
                 self._files.move(*staged.values(), self._key)
                 if self._format not in ("parquet", "arrow"):
                     self._put(self._record, BytesIO(json.dumps({self.stamp(): metadata}).encode()))
+
+    def _stage(
+        self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], metadata: dict[str, Any]
+    ) -> dict[str, str]:
+        """Each file's name, and the key that it waits under, which no `**/*.parquet` matches."""
+        run, staged = secrets.token_hex(4), dict[str, str]()
+        for path in self._written(self._scratch / f"upload-{run}", schema, batches, metadata):
+            if path.stat().st_size > LARGEST_COPY:
+                advice = "Lower `rows_per_part`" if self._is_folder else "End its path in / to write parts"
+                raise JobError(f"A file of {self.name} is over the 5 GB that S3 can copy. {advice}.")
+            staged[path.name] = f"{self._staging}/{run}-{path.name}.tmp"
+            with self._talking("write"), path.open("rb") as source:
+                self._put(staged[path.name], source)
+        return staged
+
+    def _clear_staging(self) -> None:
+        for leftover in self._list(self._staging):
+            self._files.delete_file(leftover.path)
 
     @cached_property
     def _files(self) -> Any:
@@ -131,6 +149,7 @@ class RemoteSink:
     def _replace_parts(self, staged: dict[str, str]) -> None:
         self._check_contents()
         old = {info.base_name: info.path for info in self._list(self._key)}
+        self._put(f"{self._key}/{REPLACING}", BytesIO())
         if MARKER in old:
             self._files.delete_file(old[MARKER])
         for name, key in staged.items():
@@ -138,12 +157,13 @@ class RemoteSink:
         for name, key in old.items():
             if is_part(name) and name not in staged:
                 self._files.delete_file(key)
+        self._files.delete_file(f"{self._key}/{REPLACING}")
         self._put(f"{self._key}/{MARKER}", BytesIO())
 
     def _check_contents(self) -> None:
         if self._is_folder:
             names = [info.base_name for info in self._list(self._key)]
-            check_only_ours(self.name, names, is_marked=self.metadata() is not None)
+            check_only_ours(self.name, names, is_marked=REPLACING in names or self.metadata() is not None)
 
     def _list(self, folder: str) -> list[Any]:
         return list(self._files.get_file_info(FileSelector(folder, allow_not_found=True)))

@@ -167,6 +167,39 @@ def test_an_upload_that_is_cut_short_keeps_the_previous_output(server, tmp_path,
     assert not staged(server, "cut")
 
 
+def test_a_folder_that_was_left_half_replaced_is_not_read(server, tmp_path):
+    spec = {"path": "s3://data/half/out/", "rows_per_part": 2}
+    target = publish(tmp_path, spec, OLD)
+
+    class FailsAfterOneMove:
+        def __getattr__(self, name):
+            return getattr(server, name)
+
+        def move(self, source, destination):
+            server.move(source, destination)
+            raise OSError("the connection was lost")
+
+    target._files = FailsAfterOneMove()
+    with pytest.raises(BatchgenError, match="connection was lost"):
+        target.publish(NEW.schema, NEW.to_batches(), {})
+    assert {Path(key).suffix for key in staged(server, "half")} == {".tmp"}
+    for path in ("half/out/", "half/**/*.parquet"):
+        with pytest.raises(BatchgenError, match="s3://data/half/out may hold parts of two outputs"):
+            read(tmp_path, f"s3://data/{path}")
+    put(server, "half/in.csv", "id\n1\n")
+    assert read(tmp_path, "s3://data/half/", exclude=target.paths).num_rows == 1
+    publish(tmp_path, spec, NEW)
+    assert read(tmp_path, spec["path"]).equals(NEW)
+
+
+def test_a_file_too_large_to_copy_is_refused_and_the_old_one_kept(server, tmp_path, monkeypatch):
+    publish(tmp_path, "s3://data/large/a.csv", NEW)
+    monkeypatch.setattr("batchgen.io.remote_sink.LARGEST_COPY", 10)
+    with pytest.raises(JobError, match="over the 5 GB.*write parts"):
+        publish(tmp_path, "s3://data/large/a.csv", OLD)
+    assert read(tmp_path, "s3://data/large/a.csv").equals(NEW) and not staged(server, "large")
+
+
 def test_refusals_say_what_to_check(server, tmp_path, monkeypatch):
     put(server, "theirs/notes.txt", "mine")
     with pytest.raises(JobError, match="s3://data/nothing.csv does not exist"):
