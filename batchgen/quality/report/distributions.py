@@ -105,7 +105,8 @@ def _histogram(db: Session, type_: pa.DataType, position: str) -> list[Bar]:
 
 def _shown(position: float, type_: pa.DataType, unit: int) -> str:
     if not pa.types.is_temporal(type_):
-        return f"{position:,.12g}"
+        grouping = "," if abs(position) >= 10_000 else ""  # a smaller number may be a year
+        return format(position, grouping + ("d" if pa.types.is_integer(type_) else ".15g"))
     first, last = (each.replace(tzinfo=UTC) for each in (datetime.min, datetime(9999, 12, 31)))
     moment = first + min(timedelta(seconds=max(0, position - first.timestamp())), last - first)
     text = moment.isoformat(" ", "minutes")[:16]
