@@ -1,6 +1,7 @@
 """The way of a row: source -> render -> plan -> tokenize -> engine -> validate -> state -> publish."""
 
 import logging
+import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,7 @@ class Run:
     summary: Summary = field(default_factory=Summary)
     _repeatable: bool = True  # whether another run would publish the same
     _answers: int = 0  # how many that run would reuse
+    _id: str = field(default_factory=lambda: secrets.token_hex(8))  # ties the output to the history
 
     def execute(self) -> Summary:
         options, summary = self.options, self.summary
@@ -175,7 +177,7 @@ class Run:
 
     @contextmanager
     def _recorded(self, history: History, stamp: str | None) -> Iterator[None]:
-        history.begin()
+        history.begin(self._id, stamp, fresh=self.options.fresh)
         summary = self.summary
         try:
             yield
@@ -197,6 +199,7 @@ class Run:
             "limit": work.limit,
             "columns": work.assembly.schema.names[len(work.assembly.kept) :],
             "written": now(),
+            "run": self._id,
         }
 
     def _count_rows(self, count: int) -> None:

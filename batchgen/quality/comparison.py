@@ -6,6 +6,7 @@ from typing import Literal
 
 from batchgen.errors import JobError
 from batchgen.io.duck import Session
+from batchgen.quality.cells import equal
 from batchgen.quality.fields import AnswerField
 from batchgen.quality.gold import Gold
 from batchgen.quality.intervals import LEVEL, chance_of_gap, difference
@@ -33,6 +34,8 @@ class Comparison(Gap):
     rows: int
     fields: dict[str, Gap]
     output: str
+    paired_with: dict[str, str]
+    """The other's field, for each of this job's that it has under another name."""
 
 
 def compare(db: Session, output: Output, gold: Gold, other: Output) -> Comparison:
@@ -45,20 +48,14 @@ def compare(db: Session, output: Output, gold: Gold, other: Output) -> Compariso
         raise JobError(f"--against: {other.name} has none of the scored fields ({names}).")
     if other.samples != output.samples:
         raise JobError("--against: the two jobs have different `samples`, so their rows do not pair up.")
-    # Spelled as this job's fields, so that the other's 3 equals a gold "3".
-    spelled = [
-        AnswerField(
-            match.path, gold.fields[n].type, match.question, match.own_name, is_set=gold.fields[n].is_set
-        )
-        for n, match in pairs.items()
-    ]
-    rows = other.copy_answers(db, "other", spelled, loose=gold.options.loose)
+    # Spelled as this job's fields, so that the other's 3 equals a gold "3", and its true a gold "yes".
+    rows = other.copy_answers(db, "other", [(match, gold.columns[n].spelling) for n, match in pairs.items()])
     condition = _pairing(output, other, rows)
     db.run(
         f"CREATE TABLE theirs AS SELECT other.* REPLACE (scored.n AS n) FROM scored JOIN other ON {condition}"
     )
     selects = [
-        f"SELECT unit, n, field, correct AS ours, ok{m} AND a{m} IS NOT DISTINCT FROM gold AS theirs"
+        f"SELECT unit, n, field, correct AS ours, ok{m} AND {equal(f'a{m}', 'gold')} AS theirs"
         f" FROM cells JOIN theirs USING (n) WHERE field = {n}"
         for m, n in enumerate(pairs)
     ]
@@ -69,7 +66,12 @@ def compare(db: Session, output: Output, gold: Gold, other: Output) -> Compariso
             f"--against: {other.name} has none of the rows that have gold. Run both on the same input."
         )
     fields = {gold.fields[n].name: _gap(db, f"field = {n}") for n in sorted(scored)}
-    return Comparison(**vars(_gap(db, "true")), rows=common, fields=fields, output=other.name)
+    renamed = {
+        gold.fields[n].name: match.name for n, match in pairs.items() if gold.fields[n].name != match.name
+    }
+    return Comparison(
+        **vars(_gap(db, "true")), rows=common, fields=fields, output=other.name, paired_with=renamed
+    )
 
 
 def _counterpart(field: AnswerField, output: Output, other: Output) -> AnswerField | None:
@@ -77,7 +79,9 @@ def _counterpart(field: AnswerField, output: Output, other: Output) -> AnswerFie
         each for each in other.fields if (each.question, each.own_name) == (field.question, field.own_name)
     ]
     alike = [each for each in other.fields if {each.own_name, each.question} & {_telling_name(field)}]
-    lone = other.fields if len(output.fields) == 1 else []
+    # A lone `result` has no name to go by.
+    is_unnamed = "result" in map(_telling_name, [field, *other.fields])
+    lone = other.fields if len(output.fields) == 1 and is_unnamed else []
     return next((found[0] for found in (same, alike, lone) if len(found) == 1), None)
 
 

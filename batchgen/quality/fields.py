@@ -12,6 +12,7 @@ from batchgen.grammar.document import Document
 from batchgen.grammar.reader import read_schema
 from batchgen.grammar.shapes import Array, Constants, Node, Object, admits, constants
 from batchgen.job import Job, QuestionSpec
+from batchgen.quality.values import Spelling, is_text
 
 Path = tuple[str, ...]  # a column, then fields of structs
 
@@ -37,6 +38,10 @@ class AnswerField:
     @property
     def confidence(self) -> Path:
         return (*self.path[:-1], "_confidence", self.path[-1])
+
+    def spelling(self, *, loose: bool = False) -> Spelling:
+        may_be_empty = is_text(self.type) and (self.labels is None or "" in self.labels)
+        return Spelling(self.type, self.is_set, loose, tuple(self.labels or ()), may_be_empty)
 
 
 def answer_fields(job: Job) -> list[AnswerField]:

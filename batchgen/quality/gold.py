@@ -1,7 +1,7 @@
-"""Finds the right answers, and sets them beside a job's own in DuckDB."""
+"""Finds the right answers: the column for each field, and the table that has it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batchgen.errors import JobError
@@ -10,7 +10,9 @@ from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
 from batchgen.job_problems import suggest
 from batchgen.quality.fields import AnswerField
-from batchgen.quality.tables import Column, Output, Table, as_key
+from batchgen.quality.floats import narrowed
+from batchgen.quality.matching import match_rows
+from batchgen.quality.tables import Output, Table
 from batchgen.quality.values import Spelling
 
 
@@ -28,113 +30,99 @@ class GoldOptions:
 
 
 @dataclass(frozen=True)
+class GoldColumn:
+    field: AnswerField
+    spelling: Spelling  # for the gold and the answers alike
+    kept: str | None  # its name in the output
+    apart: str | None  # its name in the input, or in the file of labels
+
+    @property
+    def name(self) -> str:
+        return self.kept or self.apart or ""
+
+
+@dataclass(frozen=True)
 class Gold:
-    table: Table
-    fields: list[AnswerField]
-    columns: list[str]  # one for each field
+    columns: list[GoldColumn]
+    table: Table | None  # has the columns that are `apart`
     options: GoldOptions
+    notes: list[str]
+
+    @property
+    def fields(self) -> list[AnswerField]:
+        return [each.field for each in self.columns]
 
 
-def find_gold(output: Output, options: GoldOptions) -> Gold:
-    """In the named file; else among the output's kept columns; else in the input, which may be newer."""
-    work, named = output.work, _named(output.fields, options.columns)
+def find_gold(db: Session, output: Output, options: GoldOptions) -> Gold:
+    """In the named file; else in the input, which may be newer, and among the output's kept columns.
 
-    def within(table: Table, columns: Sequence[str]) -> Gold | None:
-        found = {each: _column_for(each, output, columns, options, named) for each in output.fields}
-        if any(found[each] is None for each in named):
-            return None
-        pairs = {each: column for each, column in found.items() if column is not None}
-        return Gold(table, list(pairs), list(pairs.values()), options) if pairs else None
-
+    With a `table`, DuckDB has its rows matched to the output's in `pairs`.
+    """
     if options.file is not None:
-        spec = InputSpec(path=options.file)
+        spec, scratch = InputSpec(path=options.file), output.work.scratch
         table = Table(
-            open_source(spec, base=Path.cwd(), params={}, scratch=work.scratch, limit=None), options.file
+            open_source(spec, base=Path.cwd(), params={}, scratch=scratch, limit=None), options.file
         )
-    elif gold := within(output, output.input_columns):
-        return gold
     else:
         try:
-            table = Table(work.source, "the input")
+            table = Table(output.work.source, "the input")
         except JobError as error:
+            if columns := _columns(output, None, options):
+                return Gold(columns, None, options, [])
             raise NoGold(
                 f"{output.name} has no gold columns, and the input cannot be read: {error}"
             ) from error
-    if gold := within(table, table.columns):
-        return gold
-    if missing := [column for column in named.values() if match_name(table.columns, column) is None]:
+    columns = _columns(output, table, options)
+    if not columns:
+        raise _missing(output, table, options)
+    apart = [each.apart for each in columns if each.apart]
+    if not apart:
+        return Gold(columns, None, options, [])
+    marked = [name for name in table.columns if options.prefix and name.startswith(options.prefix)]
+    try:
+        return Gold(columns, table, options, match_rows(db, output, table, apart + marked))
+    except JobError as error:
+        kept = [replace(each, apart=None) for each in columns if each.kept]
+        if not kept:
+            raise
+        return Gold(kept, None, options, [f"Only the gold that the output kept is used. {error}"])
+
+
+def _columns(output: Output, table: Table | None, options: GoldOptions) -> list[GoldColumn]:
+    """Empty when a column that the user named is missing."""
+    named = _named(output.fields, options.columns)
+    own = output.input_columns if options.file is None else []
+    theirs = table.columns if table else []
+    every = list(dict.fromkeys([*own, *theirs]))
+    columns = []
+    for each in output.fields:
+        found = (_column_for(each, output, names, options, named) for names in (every, own, theirs))
+        if (name := next(filter(None, found), None)) is None:
+            if each in named:
+                return []
+            continue
+        if name in own:
+            kept: str | None = name
+            apart = match_name(theirs, output.origin(name))
+        else:
+            kept, apart = output.kept(name) if own else None, name
+        stored = table.type_of(apart) if table and apart else output.type_of(name)
+        spelling = replace(each.spelling(loose=options.loose), type=narrowed(each.type, stored))
+        columns.append(GoldColumn(each, spelling, kept, apart))
+    return columns
+
+
+def _missing(output: Output, table: Table, options: GoldOptions) -> JobError:
+    if missing := [name for name in options.columns.values() if match_name(table.columns, name) is None]:
         hint = suggest(missing[0], table.columns, "columns")
-        raise JobError(f"--gold-column: {table.name} has no column `{missing[0]}`. {hint}")
+        return JobError(f"--gold-column: {table.name} has no column `{missing[0]}`. {hint}")
     first = output.fields[0]
     expected = options.prefix + "_".join(filter(None, [first.question, first.own_name]))
-    raise NoGold(
+    return NoGold(
         f"There are no gold columns, such as `{expected}`, in {table.name}. Its columns are "
         f"{', '.join(table.columns[:20])}. Add one, pass --gold-column {first.name}=COLUMN, "
         "or name a file of labels with --gold."
     )
-
-
-def load_cells(db: Session, output: Output, gold: Gold) -> int:
-    """Creates the view `cells`, with a row for each answer that has gold, and returns the output's rows.
-
-    Its columns are n, unit (the input row's number), field (a number), gold, answer, answered, correct and
-    confidence. The table `scored` has the same side by side.
-    """
-    options = gold.options
-    columns = {
-        f"g{number}": Column((column,), Spelling(each.type, each.is_set, options.loose).column)
-        for number, (each, column) in enumerate(zip(gold.fields, gold.columns, strict=True))
-    }
-    some_gold = " OR ".join(f"{name} IS NOT NULL" for name in columns)
-    if gold.table is output:
-        rows = output.copy_answers(db, "scored", gold.fields, loose=options.loose, more=columns)
-    else:
-        rows = output.copy_answers(db, "answers", gold.fields, loose=options.loose)
-        condition = _copy_apart(db, output, rows, gold.table, columns)
-        db.run(
-            f"CREATE TABLE scored AS SELECT answers.*, {', '.join(columns)}"
-            f" FROM answers JOIN gold ON {condition}"
-        )
-        db.run("DROP TABLE answers; DROP TABLE gold")
-
-    # A NULL is a label where the field may be null, unless a field that may not shows the row unlabelled.
-    labelled = "status <> 'skipped'" if all(each.nullable for each in gold.fields) else f"({some_gold})"
-    selects = [
-        f"SELECT n, n // {output.samples} AS unit, {n} AS field, g{n} AS gold, a{n} AS answer,"
-        f" ok{n} AS answered, ok{n} AND a{n} IS NOT DISTINCT FROM g{n} AS correct,"
-        f" c{n} AS confidence FROM scored"
-        f" WHERE g{n} IS NOT NULL OR {labelled if each.nullable and not options.skip_null else 'false'}"
-        for n, each in enumerate(gold.fields)
-    ]
-    db.run(f"CREATE VIEW cells AS {' UNION ALL '.join(selects)}")
-    if not db.run("SELECT 1 FROM cells LIMIT 1"):
-        hint = "" if gold.table is output else f" Check that its rows are those of {output.name}."
-        raise NoGold(f"No row has a gold value in `{gold.columns[0]}` of {gold.table.name}.{hint}")
-    return rows
-
-
-def _copy_apart(db: Session, output: Output, rows: int, table: Table, columns: dict[str, Column]) -> str:
-    """Copies gold from a table of its own, and returns the condition that joins it to the answers."""
-    job = output.work.job
-    key = (
-        job.key
-        and output.key
-        and (match_name(table.columns, job.key) or match_name(table.columns, output.key))
-    )
-    count = table.copy(db, "gold", columns | ({"key": Column((key,), as_key)} if key else {}))
-    if key:
-        if repeat := db.run(
-            "SELECT key FROM gold WHERE key NOTNULL GROUP BY key HAVING count(*) > 1 LIMIT 1"
-        ):
-            raise JobError(f"In {table.name}, two rows have the `{key}` {repeat[0][0][:80]!r}. Keep one.")
-        return "answers.key = gold.key"
-    limit = output.metadata.get("limit")
-    if rows != output.samples * (count if limit is None else min(count, limit)):
-        raise JobError(
-            f"{output.name} has {rows // output.samples:,} rows and {table.name} has {count:,}, so they "
-            "cannot be matched by position. Give the job a `key` that both have."
-        )
-    return f"answers.n // {output.samples} = gold.n"
 
 
 def _named(fields: Sequence[AnswerField], columns: Mapping[str, str]) -> dict[AnswerField, str]:

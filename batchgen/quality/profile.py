@@ -12,7 +12,8 @@ from batchgen.answer_columns import STATUS_COLUMNS
 from batchgen.io import Source
 from batchgen.io.batches import first_rows
 from batchgen.prompts.cells import read_column, to_text
-from batchgen.quality.values import Spelling, as_list
+from batchgen.quality.printed import as_list
+from batchgen.quality.values import Spelling
 
 ROWS = 20_000
 _BYTES = 32 << 20

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from batchgen.io.duck import Session, connect
 from batchgen.job import Job
+from batchgen.quality.cells import load_cells
 from batchgen.quality.comparison import Comparison, compare
 from batchgen.quality.fields import AnswerField
-from batchgen.quality.gold import Gold, GoldOptions, find_gold, load_cells
+from batchgen.quality.gold import Gold, GoldColumn, GoldOptions, find_gold
 from batchgen.quality.intervals import share
+from batchgen.quality.matching import count_rows
 from batchgen.quality.tables import Output
-from batchgen.quality.values import Spelling
 from batchgen.workspace import inspect_workspace
 
 log = logging.getLogger(__name__)
@@ -94,37 +95,43 @@ class Evaluation(Score):
 def evaluate(job: Job, options: GoldOptions | None = None, *, against: Job | None = None) -> Evaluation:
     with inspect_workspace(job) as work, connect(work.scratch) as db:
         output = Output(work)
-        gold = find_gold(output, options or GoldOptions())
+        gold = find_gold(db, output, options or GoldOptions())
         result = score(db, output, gold)
         if against is not None:
             with inspect_workspace(against) as other:
                 is_same_job = other.job.name == job.name and other.job.base == job.base
-                result = replace(
-                    result, against=compare(db, output, gold, Output(other, check_job=not is_same_job))
-                )
+                comparison = compare(db, output, gold, Output(other, check_job=not is_same_job))
+            pairings = [
+                f"`{ours}` is compared with the other job's `{theirs}`."
+                for ours, theirs in comparison.paired_with.items()
+            ]
+            result = replace(result, against=comparison, notes=result.notes + pairings)
     for note in result.notes:
         log.warning("%s", note)
     return result
 
 
 def score(db: Session, output: Output, gold: Gold) -> Evaluation:
-    rows = load_cells(db, output, gold)
-    fields, notes = {}, []
-    for number, (field, column) in enumerate(zip(gold.fields, gold.columns, strict=True)):
+    rows, notes = load_cells(db, output, gold)
+    fields = {}
+    for number, column in enumerate(gold.columns):
+        field = column.field
         db.run(f"CREATE OR REPLACE VIEW own AS FROM cells WHERE field = {number}")
         if not db.run("SELECT 1 FROM own LIMIT 1"):
-            notes.append(f"`{column}` is empty, so `{field.name}` is not scored.")
+            notes.append(f"`{column.name}` is empty, so `{field.name}` is not scored.")
             continue
         labels = _label_scores(db, field) if field.labels else []
         macro_f1 = sum(label.f1 for label in labels) / len(labels) if labels else None
         fields[field.name] = FieldScore(
             **vars(_score(db, "own")),
-            gold_column=column,
+            gold_column=column.name,
             macro_f1=macro_f1,
             labels=labels[:_LISTED_LABELS],
             confusions=_confusions(db),
         )
-        notes += _doubts(db, field, column, labels, gold)
+        notes += _doubts(db, column, labels, gold)
+        if pa.types.is_list(field.type):
+            notes += _blank_lists(db, output, number, column.name)
     [(scored,)] = db.run("SELECT count(DISTINCT n) FROM cells")
     overall = vars(_score(db, "cells"))
     return Evaluation(
@@ -198,11 +205,21 @@ def _label_scores(db: Session, field: AnswerField) -> list[LabelScore]:
     ]
 
 
-def _doubts(
-    db: Session, field: AnswerField, column: str, labels: list[LabelScore], gold: Gold
-) -> Iterator[str]:
+def _blank_lists(db: Session, output: Output, number: int, column: str) -> Iterator[str]:
+    """A blank cell may have been meant as the empty list."""
+    [(count,)] = db.run(
+        f"SELECT count(DISTINCT n // {output.samples}) FROM scored ANTI JOIN own USING (n) WHERE has{number}"
+    )
+    if count:
+        have, are = ("has", "is") if count == 1 else ("have", "are")
+        yield f"{count_rows(count)} {have} no `{column}` and {are} not scored. Write [] for none."
+
+
+def _doubts(db: Session, source: GoldColumn, labels: list[LabelScore], gold: Gold) -> Iterator[str]:
     """Signs that the gold does not mean what it is taken to mean."""
-    spelling = Spelling(field.type.value_type if field.is_set else field.type, loose=gold.options.loose)
+    field, column, spelling = source.field, source.name, source.spelling
+    if field.is_set:
+        spelling = replace(spelling, type=spelling.type.value_type, is_set=False)
     allowed = {None, *map(spelling.text, field.labels or ())}
     if strays := [each.label or "" for each in labels if each.support and each.label not in allowed]:
         loosely = replace(spelling, loose=True)
@@ -216,7 +233,14 @@ def _doubts(
         [(odd,)] = db.run("SELECT min(gold) FROM own WHERE NOT regexp_matches(gold, ?)", [pattern])
         if odd is not None:
             yield f"`{column}` has values such as {odd[:60]!r}, which count as wrong. Write {advice}."
-    [(nulls, count)] = db.run("SELECT count_if(gold IS NULL), count(*) FROM own")
+    [(nulls, empty, count)] = db.run(
+        "SELECT count_if(gold IS NULL), count(*) FILTER (gold = ''), count(*) FROM own"
+    )
+    if empty > count / 2:
+        yield (
+            f"`{column}` is empty text in {empty:,} of {count:,} rows, which is taken to mean that the "
+            "answer should be empty. If those rows are just not labelled, make them NULL."
+        )
     if nulls > count / 2 and all(each.nullable for each in gold.fields):
         yield (
             f"`{column}` is NULL in {nulls:,} of {count:,} rows, which is taken to mean that the answer "

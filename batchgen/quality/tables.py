@@ -19,7 +19,7 @@ from batchgen.io.duck import Session
 from batchgen.io.formats import format_of
 from batchgen.prompts.cells import read_column
 from batchgen.quality.fields import AnswerField, Path, answer_fields
-from batchgen.quality.values import Spelling
+from batchgen.quality.values import Spelling, is_text
 from batchgen.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,9 @@ class Table:
         self.name = name
         self.columns: list[str] = source.schema.names
         self._escaped = escaped
+
+    def type_of(self, column: str) -> pa.DataType:
+        return self.source.schema.field(column).type
 
     def copy(self, db: Session, name: str, columns: Mapping[str, Column]) -> int:
         """Creates the table `name`, with the row's number from 0 as `n`. Returns the number of rows."""
@@ -87,14 +90,14 @@ class Table:
 
         def read(path: Path) -> pa.Array:
             values = batch[path[0]]
-            if len(path) > 1 and _is_text(values.type):
+            if len(path) > 1 and is_text(values.type):
                 if path[0] not in parsed:
                     parsed[path[0]] = list(map(_parse, values.to_pylist()))
                 return pa.array([_member(value, path[1:]) for value in parsed[path[0]]], pa.string())
             for step in path[1:]:
                 present = pa.types.is_struct(values.type) and step in values.type.names
                 values = pc.struct_field(values, [step]) if present else pa.nulls(len(values))
-            if self._escaped and _is_text(values.type):
+            if self._escaped and is_text(values.type):
                 values = pc.replace_substring_regex(values, _ESCAPED_FORMULA, r"\1")
             return values
 
@@ -147,23 +150,27 @@ class Output(Table):
             return None if listed is None else match_name(self.input_columns, keep[listed])
         return match_name(self.input_columns, column)
 
+    def origin(self, column: str) -> str:
+        """The input's name for a column that the output kept."""
+        keep = self.work.job.keep or {}
+        return next((old for old, new in keep.items() if new == column), column)
+
     def copy_answers(
         self,
         db: Session,
         name: str,
-        fields: Sequence[AnswerField],
+        fields: Sequence[tuple[AnswerField, Spelling]],
         *,
-        loose: bool = False,
         more: Mapping[str, Column] | None = None,
     ) -> int:
         """Field i becomes `a{i}`, its confidence `c{i}`, and whether the model answered `ok{i}`."""
         columns = {"status": Column(("_status",), as_text), **(more or {})}
         if self.key is not None:
             columns["key"] = Column((self.key,), as_key)
-        for number, field in enumerate(fields):
+        for number, (field, spelling) in enumerate(fields):
             confidence = field.confidence if field.confidence[0] in self.columns else None
             columns |= {
-                f"a{number}": Column(field.path, Spelling(field.type, field.is_set, loose).column),
+                f"a{number}": Column(field.path, spelling.column),
                 f"ok{number}": Column(field.status, _was_answered),
                 f"c{number}": Column(confidence or field.status, _as_number if confidence else _no_numbers),
             }
@@ -181,7 +188,7 @@ def as_text(values: pa.Array) -> pa.Array:
 
 def as_key(values: pa.Array) -> pa.Array:
     """Keys are the same when they are written the same, since CSV has no types."""
-    return as_text(values) if _is_text(values.type) else Spelling(pa.string()).column(values)
+    return as_text(values) if is_text(values.type) else Spelling(pa.string()).column(values)
 
 
 def _was_answered(statuses: pa.Array) -> pa.Array:
@@ -194,10 +201,6 @@ def _as_number(values: pa.Array) -> pa.Array:
 
 def _no_numbers(values: pa.Array) -> pa.Array:
     return pa.nulls(len(values), pa.float64())
-
-
-def _is_text(type_: pa.DataType) -> bool:
-    return type_ in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _parse(text: str | None) -> object:

@@ -7,18 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.prompts.cells import read_column
+from batchgen.quality.floats import has_narrow, is_narrow, shortest
+from batchgen.quality.labels import TRUTH, Labels
+from batchgen.quality.printed import as_list, parse
 
-_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dict.fromkeys(
-    ("false", "f", "no", "n", "0", "0.0"), False
-)
-_SEPARATORS = (";", "|", "\n", ",")
 _EDGES = " .,;:!?\"'`()[]“”‘’«»。"
+_OPENING = re.compile(rf"^(?:(?!\.\d)[{re.escape(_EDGES)}])+")  # the point of .5 is not punctuation
 _dump = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
@@ -29,33 +30,44 @@ class Spelling:
     type: pa.DataType
     is_set: bool = False
     loose: bool = False
+    labels: tuple[object, ...] = ()
+    keeps_empty: bool = False  # whether empty text is a value, or stands for NULL
 
     def column(self, values: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        if pa.types.is_integer(values.type) and not pa.types.is_boolean(self.type) and self._is_flat:
+        is_as_written = not self.labels and (is_text(self.type) or pa.types.is_integer(self.type))
+        if pa.types.is_integer(values.type) and is_as_written:
             return values.cast(pa.string())
         try:
             distinct = pc.dictionary_encode(values)
         except pa.ArrowNotImplementedError:  # lists and structs
-            return pa.array(map(self.text, read_column(values)), pa.string())
-        return pa.array(map(self.text, read_column(distinct.dictionary)), pa.string()).take(distinct.indices)
+            return self._texts(values)
+        return self._texts(distinct.dictionary).take(distinct.indices)
 
     def text(self, value: object) -> str | None:
         """Text as it is, and anything else as JSON."""
         plain = self._plain(value, self.type, self.is_set)
         return plain if plain is None or isinstance(plain, str) else _dump(plain)
 
-    @property
-    def _is_flat(self) -> bool:
-        return not pa.types.is_nested(self.type)
+    def _texts(self, values: pa.Array) -> pa.Array:
+        cells = read_column(values)
+        if has_narrow(values.type):
+            cells = [shortest(cell, values.type) for cell in cells]
+        return pa.array(map(self.text, cells), pa.string())
+
+    @cached_property
+    def _labels(self) -> Labels:
+        return Labels(self._as_text(label) for label in self.labels if label is not None)
 
     def _plain(self, value: Any, type_: pa.DataType, is_set: bool = False) -> Any:
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         if isinstance(value, str):
             value = value.strip()
-        if value is None or value == "" or value != value:  # the last is NaN, which is pandas' NULL
+        if value == "":
+            return "" if self.keeps_empty and is_text(type_) else None
+        if value is None or value != value:  # the last is NaN, which is pandas' NULL
             return None
         with suppress(ValueError, TypeError, KeyError, ArithmeticError, RecursionError):
             if pa.types.is_list(type_):
@@ -64,12 +76,21 @@ class Spelling:
                     items = list({_dump(item): item for item in items}.values())
                 return sorted(items, key=_dump) if is_set or self.loose else items
             if pa.types.is_struct(type_):
-                given = dict(json.loads(value) if isinstance(value, str) else value)
+                given = dict(parse(value) if isinstance(value, str) else value)
                 members = {each.name: self._plain(given.get(each.name), each.type) for each in type_}
                 return {name: member for name, member in members.items() if member is not None}
-            if not pa.types.is_string(type_):
+            if not is_text(type_):
                 return _scalar(value, type_)
-        return self._as_text(value)
+        return self._as_label(value) if self.labels else self._as_text(value)
+
+    def _as_label(self, value: object) -> str:
+        text = self._as_text(value)
+        label = self._labels.match(text)
+        # Labels of mixed types are stored as JSON, in which a string has quotes.
+        if label is None and isinstance(value, str) and value[0] in '"[{':
+            with suppress(ValueError, RecursionError):
+                label = self._labels.match(self._as_text(json.loads(value)))
+        return text if label is None else label
 
     def _as_text(self, value: object) -> str:
         if isinstance(value, float) and value.is_integer():  # as whole numbers beside NULLs are in pandas
@@ -78,24 +99,16 @@ class Spelling:
         if not self.loose:
             return text if text.isascii() else unicodedata.normalize("NFC", text)
         words = re.sub(r"[\s_]+|(?<=[^\W\d])-", " ", unicodedata.normalize("NFKC", text).casefold())
-        return " ".join(words.strip(_EDGES).split()) or text
+        return " ".join(_OPENING.sub("", words).rstrip(_EDGES).split()) or text
 
 
-def as_list(value: Any) -> list[Any]:
-    """People write a list in a cell as JSON, as Python prints it, or with a separator."""
-    if not isinstance(value, str):
-        return value if isinstance(value, list) else [value]
-    if value.startswith("[") and value.endswith("]"):
-        with suppress(ValueError):
-            return list(json.loads(value))
-        return [item.strip().strip("'\"") for item in value[1:-1].split(",") if item.strip()]
-    separator = next((each for each in _SEPARATORS if each in value), ";")
-    return [item for item in value.split(separator) if item.strip()]
+def is_text(type_: pa.DataType) -> bool:
+    return type_ in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _scalar(value: Any, type_: pa.DataType) -> object:
     if pa.types.is_boolean(type_):
-        return _TRUTH[str(value).lower()]
+        return TRUTH[str(value).lower()]
     if pa.types.is_time(type_) and not isinstance(value, datetime):
         return _in_utc(datetime.combine(date(2000, 1, 2), time.fromisoformat(str(value)))).time().isoformat()
     if pa.types.is_temporal(type_):
@@ -104,6 +117,8 @@ def _scalar(value: Any, type_: pa.DataType) -> object:
     if isinstance(value, bool) or "_" in str(value):
         raise ValueError(value)
     number = Decimal(str(value))
+    if is_narrow(type_):
+        number = Decimal(str(shortest(float(number), type_)))
     return int(number) if abs(number) < 10**38 and number == int(number) else float(number)
 
 

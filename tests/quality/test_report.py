@@ -64,3 +64,62 @@ def test_a_million_rows_give_a_small_page(project, cli):
 
 def test_a_job_that_has_not_run_is_told_to(project, cli):
     assert "Run the job first" in cli("report", project.rows(["a"]).file, exit_code=2).stderr
+
+
+@pytest.fixture
+def section(project, cli):
+    def text_of(name):
+        cli("report", project.file, "--html", path := project.folder / "report.html")
+        found = re.search(f'<section id="{name}".*?</section>', path.read_text(), re.DOTALL)
+        return " ".join(re.sub("<[^>]+>", " ", found[0]).split())
+
+    return text_of
+
+
+def stop_while_publishing(project):
+    def watch(summary):
+        if summary.phase == "publishing":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        project.run(watch=watch)
+
+
+def test_throughput_is_that_of_the_runs_behind_the_output(project, section):
+    project.rows(list("abcde")).run()
+    stop_while_publishing(project.job(system="Other.").rows([f"u{n}" for n in range(40)]))
+    assert " 5 generated" in section("throughput")
+    project.run()
+    assert " 40 generated" in section("throughput")
+    project.job(system="Third.").rows(list("xyz")).run()
+    assert " 3 generated" in section("throughput")
+    project.output.unlink()
+    project.run()
+    assert " 3 generated" in section("throughput")
+    project.job(system="Answer.").rows(list("abcde")).run()
+    assert "records no run" in section("throughput")
+
+
+def test_a_fresh_run_resumes_nothing(project, section):
+    stop_while_publishing(project.rows(list("abc")))
+    project.run(fresh=True)
+    assert " 3 generated" in section("throughput")
+
+
+@pytest.mark.parametrize("output", ["out/a.parquet", "out/a.csv"])
+def test_empty_answers_are_not_null(project, section, output):
+    project.job(output=output).rows(["a", "b"]).run(lambda prompt: '{"said": ""}')
+    assert section("fields").endswith("empty 2")
+
+
+def test_rows_that_all_failed_are_not_said_to_agree_with_their_gold(project, section):
+    write_output(project, said=pa.nulls(1, pa.string()), gold_said=["a"], _status=["error"])
+    assert section("confusions").endswith("No row that has gold was answered.")
+
+
+@pytest.mark.parametrize(
+    ("first", "label"), [(1990, "from 1992 "), (4006381333931, "from 4,006,381,333,932 ")]
+)
+def test_histogram_labels_of_years_and_long_integers(project, section, first, label):
+    write_output(project.job(schema=obj(n={"type": "integer"})), n=range(first, first + 30))
+    assert label in section("fields")

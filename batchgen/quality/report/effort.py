@@ -28,13 +28,8 @@ class Effort:
     tokens_curve: Curve | None
 
 
-def effort(history: Sequence[Run]) -> Effort | None:
-    """Of the last run that used the model, together with the stopped runs that it resumed."""
-    runs = list(history[-1:])
-    for earlier in reversed(history[:-1]):
-        if earlier["summary"]["phase"] == "done":
-            break
-        runs.insert(0, earlier)
+def effort(runs: Sequence[Run]) -> Effort | None:
+    """Of the runs that generated the output's answers, oldest first."""
     if not runs:
         return None
 

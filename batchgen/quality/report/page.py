@@ -1,7 +1,7 @@
 """Gathers the report's figures, and fills its page in. Every list is capped, so the size is too."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from itertools import chain, islice
 from pathlib import Path
@@ -20,6 +20,7 @@ from batchgen.io.disk import replacing, writing
 from batchgen.io.duck import Session, connect
 from batchgen.io.remote import is_remote
 from batchgen.job import Job
+from batchgen.quality.fields import AnswerField
 from batchgen.quality.gold import Gold, GoldOptions, NoGold, find_gold
 from batchgen.quality.report import rows
 from batchgen.quality.report.charts import Bar
@@ -63,10 +64,11 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
     work, fields = output.work, output.fields
     gold, evaluation = _scores(db, output, options)
     error = Column(("_error" if "_error" in output.columns else "_status",), _shortened)
-    count = output.copy_answers(db, "shown", fields, more={"error": error})
+    spelled = [(field, replace(field.spelling(), keeps_empty=True)) for field in fields]
+    count = output.copy_answers(db, "shown", spelled, more={"error": error})
     statuses = dict(db.run("SELECT status, count(*) FROM shown GROUP BY status"))
     spreads = chain.from_iterable(
-        distributions(db, field.name, field.type, f"SELECT a{n} AS v FROM shown WHERE ok{n}")
+        distributions(db, field.name, field.type, f"SELECT {_answer(n, field)} AS v FROM shown WHERE ok{n}")
         for n, field in enumerate(fields)
     )
     bins = rows.confidence_bins(db, output, gold.fields if gold else [])
@@ -79,7 +81,7 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
         "key": output.key,
         "rows": count,
         "statuses": [Bar(status, statuses.get(status, 0), status) for status in STATUSES],
-        "effort": effort(History(work.store, work.sink).runs()),
+        "effort": effort(History(work.store, work.sink).runs_behind(output.metadata.get("run"))),
         "evaluation": evaluation,
         "confusions": sorted(confusions, key=lambda pair: -pair[1].count)[:_CONFUSIONS],
         "distributions": list(islice(spreads, MOST_FIELDS + 1)),
@@ -90,10 +92,16 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
     }
 
 
+def _answer(number: int, field: AnswerField) -> str:
+    """A CSV file gives empty text back as NULL."""
+    is_never_null = field.spelling().keeps_empty and not field.nullable
+    return f"coalesce(a{number}, '')" if is_never_null else f"a{number}"
+
+
 def _scores(db: Session, output: Output, options: GoldOptions) -> tuple[Gold | None, Evaluation | None]:
     """Gold that the user pointed to must be usable. Any other is a bonus."""
     try:
-        gold = find_gold(output, options)
+        gold = find_gold(db, output, options)
         return gold, score(db, output, gold)
     except JobError as error:
         if options.file or options.columns or options.prefix != GoldOptions.prefix:
