@@ -127,11 +127,20 @@ def constants(node: Node) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(texts))
 
 
-def admits(node: Node | None, value: Any) -> bool:
-    return node is not None and any(shape_admits(shape, value) for shape in node.shapes)
+Verdicts = dict[tuple[Node, int], bool]
 
 
-def shape_admits(shape: Shape, value: Any) -> bool:
+def admits(node: Node | None, value: Any, known: Verdicts | None = None) -> bool:
+    """`known` holds the parts already judged, or a recursive union would take exponential time."""
+    if node is None:
+        return False
+    known = {} if known is None else known
+    if (key := (node, id(value))) not in known:
+        known[key] = any(shape_admits(shape, value, known) for shape in node.shapes)
+    return known[key]
+
+
+def shape_admits(shape: Shape, value: Any, known: Verdicts | None = None) -> bool:
     if isinstance(shape, Constants):
         return to_json(value) in shape.texts
     if isinstance(shape, Text):
@@ -142,12 +151,12 @@ def shape_admits(shape: Shape, value: Any) -> bool:
         return (
             isinstance(value, list)
             and len(value) >= shape.min_items
-            and all(admits(shape.item(index), item) for index, item in enumerate(value))
+            and all(admits(shape.item(index), item, known) for index, item in enumerate(value))
         )
     return (
         isinstance(value, dict)
         and len(value) >= shape.min_properties
         and (shape.max_properties is None or len(value) <= shape.max_properties)
         and all(each.name in value for each in shape.properties if each.required)
-        and all(admits(shape.member(name), member) for name, member in value.items())
+        and all(admits(shape.member(name), member, known) for name, member in value.items())
     )

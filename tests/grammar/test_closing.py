@@ -101,3 +101,12 @@ def test_the_model_is_not_asked_about_what_is_forced():
     assert (run.answer.text, run.choices) == ('{"size": "teal", "v": 1}', 1)
     guide = compiled(schema={"const": "only"}).start()
     assert guide.done and guide.answer().text == '"only"'
+
+
+def test_a_deep_union_whose_tag_comes_last_closes():
+    """Judged afresh under each variant, this would take 3 to the 30th steps."""
+    operands = {"type": "array", "items": {"$ref": "#"}}
+    answers = load(schema={"anyOf": [obj(args=operands, op={"const": op}) for op in ("and", "or", "not")]})
+    finished = '{"args": [' * 30 + '], "op": "not"}' * 30
+    closed = answers.close('{"args": [' + finished + ", ").text
+    assert finished in closed and json.loads(closed)["op"] == "or"
