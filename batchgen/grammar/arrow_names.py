@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import pyarrow as pa
 
-from batchgen.grammar.document import Site
 from batchgen.grammar.numbers import Numbers
+from batchgen.grammar.sites import Site
 from batchgen.grammar.string_formats import INTEGER_FORMATS
 
 _DECIMAL = re.compile(r"decimal(?:128)?\(\s*(\d{1,2})\s*,\s*(\d{1,2})\s*\)")

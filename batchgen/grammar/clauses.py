@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchgen.errors import JobError
-from batchgen.grammar.document import REFERENCES, Document, Site
+from batchgen.grammar.document import Document
 from batchgen.grammar.limits import MAX_EXPANSIONS, MAX_SCHEMA_DEPTH, MAX_VARIANTS
+from batchgen.grammar.sites import REFERENCES, Site
 
 
 @dataclass(frozen=True)

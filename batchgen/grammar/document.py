@@ -3,15 +3,15 @@
 import difflib
 import json
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
 from batchgen.errors import JobError
+from batchgen.grammar.dialects import components, leave_draft_4, standardise
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
+from batchgen.grammar.sites import ASSERTIONS, REFERENCES, Site, pointer_to, walk
 from batchgen.grammar.string_formats import INTEGER_FORMATS, OTHER_FORMATS, STRING_FORMATS
 
 _BASE = "https://schema.invalid/root.json"
@@ -22,20 +22,15 @@ _DRAFTS: dict[str, tuple[int, Any]] = {
     "draft-06": (jsonschema_rs.Draft6, jsonschema_rs.Draft6Validator),
     "draft-04": (jsonschema_rs.Draft4, jsonschema_rs.Draft4Validator),
 }
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
-_NESTED = (
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
-    *("contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties"),
-)
-ASSERTIONS = frozenset(
-    (
-        *(*REFERENCES, *_MAPS[:4], *_NESTED, "type", "enum", "const", "format", "pattern", "required"),
-        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength"),
-        *("maxLength", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-        *("minProperties", "maxProperties", "dependentRequired", "x-arrow"),
-    )
-)
+_INTRODUCED = {
+    "2020-12": ("prefixItems", "$dynamicRef"),
+    "2019-09": (
+        *("minContains", "maxContains", "dependentRequired", "dependentSchemas", "$recursiveRef"),
+        *("unevaluatedItems", "unevaluatedProperties"),
+    ),
+    "draft-07": ("if",),
+    "draft-06": ("const", "contains", "propertyNames"),
+}
 _ANNOTATIONS = frozenset(
     (
         *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary", "$comment"),
@@ -49,33 +44,6 @@ _EXPECTED = {
 }
 
 
-@dataclass(frozen=True)
-class Site:
-    """A subschema and where it is. A `derived` one is made up to say what other keywords imply."""
-
-    pointer: str
-    schema: Any = field(compare=False)
-    derived: bool = False
-
-    def get(self, keyword: str, default: Any = None) -> Any:
-        return self.schema.get(keyword, default) if isinstance(self.schema, dict) else default
-
-    def has(self, keyword: str) -> bool:
-        return isinstance(self.schema, dict) and keyword in self.schema
-
-    def child(self, *path: str | int) -> "Site":
-        schema = self.schema
-        for step in path:
-            schema = schema[step]
-        return Site(self.pointer + _pointer(path), schema, self.derived)
-
-    def derive(self, name: str, schema: object) -> "Site":
-        return Site(f"{self.pointer}/{name}", schema, derived=True)
-
-    def error(self, keyword: str, problem: str) -> JobError:
-        return JobError(f"schema: `{keyword}` at {self.pointer}/{keyword} {problem}")
-
-
 class Document:
     def __init__(self, schema: object) -> None:
         self.source = _plain_copy(schema)
@@ -83,18 +51,14 @@ class Document:
             raise JobError("schema: expected a JSON Schema, such as {type: object, properties: {...}}")
         self.root = Site("#", _plain_copy(self.source))
         declared = str(self.root.get("$schema", ""))
-        for site in _walk(self.root):
-            site.schema.pop("$schema", None)  # an unknown one would be fetched
-            if isinstance(types := site.get("type"), list):  # YAML's `[string, null]` has no quotes
-                site.schema["type"] = ["null" if name is None else name for name in types]
-            _apply_nullable(site.schema)
+        standardise(self.root)
         self._draft = self._choose_draft(declared)
         self._bases: dict[str, str] = {}
         self._named: dict[str, Site] = {_BASE: self.root}
         self._index()
         self._registry: jsonschema_rs.Registry | None = None
         self._validators: dict[Site, jsonschema_rs.Validator] = {}
-        for site in _walk(self.root):
+        for site in walk(self.root):
             for keyword in REFERENCES:
                 if isinstance(site.get(keyword), str) and not self._is_local(site, keyword):
                     raise self._remote(site, keyword)
@@ -132,7 +96,7 @@ class Document:
     def warnings(self) -> tuple[str, ...]:
         """What has no effect on answers, although its author may think that it has."""
         found: dict[str, str] = {}
-        for site in _walk(self.root):
+        for site in walk(self.root):
             for keyword in site.schema:
                 if remark := self._remark(site, keyword):
                     found.setdefault(keyword + remark, f"schema: `{keyword}` at {site.pointer} {remark}")
@@ -143,6 +107,8 @@ class Document:
             return f"has no effect beside `$ref` in {self._draft}. Put the two in an `allOf`"
         if keyword == "format":
             name = site.get("format")
+            if name in INTEGER_FORMATS and site.get("type") in ("string", "number"):
+                return f"names {name}, which holds only `type: integer` to whole numbers. Use `pattern`"
             if name not in STRING_FORMATS and name not in INTEGER_FORMATS and name not in OTHER_FORMATS:
                 return f"names the unknown format {name!r}, which is not enforced. Use `pattern`"
         if keyword in ASSERTIONS or keyword in _ANNOTATIONS or keyword.startswith("x-"):
@@ -168,24 +134,34 @@ class Document:
         return validator
 
     def _choose_draft(self, declared: str) -> str:
-        """The declared draft, or else the newest that the schema is valid in."""
+        """The declared draft, or else the newest, among those that know its keywords and find it valid."""
         if "draft-03" in declared:
             raise self.root.error("$schema", "names draft 3. Rewrite the schema in draft 4 or later")
+        used, drafts = {keyword for site in walk(self.root) for keyword in site.schema}, list(_DRAFTS)
+        # An older draft's validator would pass over a keyword that the reader applies.
+        oldest = next((name for name in _INTRODUCED if used.intersection(_INTRODUCED[name])), drafts[-1])
         errors = []
-        for name in sorted(_DRAFTS, key=lambda name: name not in declared):
-            uri = f"http://json-schema.org/{name}/schema#"
-            uri = uri if name.startswith("draft") else f"https://json-schema.org/draft/{name}/schema"
-            try:
-                if isinstance(self.root.schema, dict):
-                    jsonschema_rs.meta.validate({**self.root.schema, "$schema": uri})
-            except jsonschema_rs.ValidationError as error:
-                errors.append(error)
-            else:
+        for name in sorted(drafts[: drafts.index(oldest) + 1], key=lambda name: name not in declared):
+            if name != "draft-04":
+                leave_draft_4(self.root, is_declared="draft-04" in declared)
+            if (error := self._fault(name)) is None:
                 return name
-        raise _invalid(errors[0])
+            errors.append(error)
+        raise errors[0]
+
+    def _fault(self, draft: str) -> JobError | None:
+        uri = f"http://json-schema.org/{draft}/schema#"
+        uri = uri if draft.startswith("draft") else f"https://json-schema.org/draft/{draft}/schema"
+        for site in (self.root, *components(self.root)):
+            try:
+                if isinstance(site.schema, dict):
+                    jsonschema_rs.meta.validate({**site.schema, "$schema": uri})
+            except jsonschema_rs.ValidationError as error:
+                return _invalid(error, site.pointer)
+        return None
 
     def _index(self) -> None:
-        for site in _walk(self.root):
+        for site in walk(self.root):
             base = self._base(site.pointer)
             name = site.get("id" if self._draft == "draft-04" else "$id")
             anchors = [site.get("$anchor"), site.get("$dynamicAnchor")]
@@ -226,56 +202,21 @@ def _refuse_fetch(uri: str) -> Any:
     raise ValueError(f"{uri} is outside this schema, and nothing is fetched")
 
 
-def _pointer(path: Any) -> str:
-    return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
-
-
-def _invalid(error: Exception) -> JobError:
+def _invalid(error: Exception, within: str = "#") -> JobError:
     if isinstance(error, jsonschema_rs.ValidationError) and (path := error.instance_path):
         known = ASSERTIONS | _ANNOTATIONS
         keyword = str(next((step for step in reversed(path) if step in known), path[-1]))
         reason = error.message[:300]
         if keyword in _EXPECTED and keyword in path[-2:]:
             reason = f"it is {json.dumps(error.instance, ensure_ascii=False):.80}. {_EXPECTED[keyword]}"
-        return JobError(f"schema: `{keyword}` at #{_pointer(path)} is not valid: {reason}")
+        return JobError(f"schema: `{keyword}` at {within}{pointer_to(path)} is not valid: {reason}")
     reason = str(error).partition("\n")[0][:300]
     return JobError(f"schema: not a valid JSON Schema: {reason}")
 
 
-def _walk(site: Site) -> Iterator[Site]:
-    """Each subschema that is an object, parents first, whether or not the document is valid."""
-    if not isinstance(site.schema, dict):
-        return
-    yield site
-    for keyword, value in list(site.schema.items()):
-        if keyword in _MAPS and isinstance(value, dict):
-            for name in value:
-                yield from _walk(site.child(keyword, name))
-        elif keyword in _NESTED and isinstance(value, list):
-            for index in range(len(value)):
-                yield from _walk(site.child(keyword, index))
-        elif keyword in _NESTED:
-            yield from _walk(site.child(keyword))
-        elif keyword == "components" and isinstance(value, dict) and isinstance(value.get("schemas"), dict):
-            for name in value["schemas"]:  # where OpenAPI keeps its definitions
-                yield from _walk(site.child(keyword, "schemas", name))
-
-
-def _apply_nullable(schema: dict[str, Any]) -> None:
-    """Say OpenAPI's `nullable: true` in standard keywords."""
-    if schema.pop("nullable", None) is not True:
-        return
-    if any(
-        keyword in schema for keyword in (*REFERENCES, "allOf", "anyOf", "oneOf", "not", "const", "if")
-    ) or ("type" not in schema and "enum" not in schema):
-        moved = {key: schema.pop(key) for key in list(schema) if key in ASSERTIONS and key != "x-arrow"}
-        schema["anyOf"] = [moved, {"type": "null"}]
-        return
-    types = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type")
-    if isinstance(types, list) and "null" not in types:
-        schema["type"] = [*types, "null"]
-    if isinstance(schema.get("enum"), list) and None not in schema["enum"]:
-        schema["enum"].append(None)
+def _is_infinite_default(key: object, value: object) -> bool:
+    """Pydantic writes these, which JSON cannot hold and no answer depends on."""
+    return key == "default" and isinstance(value, float) and not math.isfinite(value)
 
 
 def _plain_copy(schema: object) -> Any:
@@ -290,12 +231,13 @@ def _plain_copy(schema: object) -> Any:
             limit = f"{MAX_SCHEMA_VALUES:,} values and {MAX_SOURCE_BYTES >> 20} MiB of text"
             raise JobError(f"schema: larger than the limit of {limit}. Keep only the fields that you need")
         if len(path) > MAX_SCHEMA_DEPTH:
-            where = f"#{_pointer(path[:6])}/..."
+            where = f"#{pointer_to(path[:6])}/..."
             raise JobError(
                 f"schema: {where} is nested deeper than the limit of {MAX_SCHEMA_DEPTH}. Flatten it"
             )
         if isinstance(value, dict):
-            return {copy(str(key), path): copy(item, (*path, key)) for key, item in value.items()}
+            kept = ((key, item) for key, item in value.items() if not _is_infinite_default(key, item))
+            return {copy(str(key), path): copy(item, (*path, key)) for key, item in kept}
         if isinstance(value, list | tuple):
             return [copy(item, (*path, index)) for index, item in enumerate(value)]
         if isinstance(value, str) and (value.isascii() or value.encode(errors="ignore").decode() == value):
@@ -305,6 +247,6 @@ def _plain_copy(schema: object) -> Any:
         if value is None or (isinstance(value, int) and value.bit_length() < 1000):
             return value
         shown = "too large a number" if isinstance(value, int) else f"{value!r:.80}"
-        raise JobError(f"schema: #{_pointer(path)} holds {shown}, which cannot be written as JSON")
+        raise JobError(f"schema: #{pointer_to(path)} holds {shown}, which cannot be written as JSON")
 
     return copy(schema, ())

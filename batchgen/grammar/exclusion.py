@@ -8,9 +8,9 @@ from typing import Any
 
 from batchgen.grammar import keywords
 from batchgen.grammar.clauses import Clause, Expander
-from batchgen.grammar.document import Site
 from batchgen.grammar.numbers import Numbers, exact
 from batchgen.grammar.shapes import Text
+from batchgen.grammar.sites import Site
 from batchgen.grammar.strings import one_of
 
 _MAX_SPLITS = 16

@@ -25,6 +25,7 @@ from batchgen.grammar.shapes import (
 from batchgen.grammar.strings import Strings, TooIntricate, one_of
 
 _MAX_SEARCHES = 64
+_MAX_VARIATIONS = 256
 
 
 def settle(root: Node) -> None:
@@ -149,7 +150,11 @@ def _distinct(shape: Shape, depth: int = 0) -> Iterator[str]:
     elif isinstance(shape, Text):
         yield from map(to_json, _distinct_strings(shape.strings))
     else:
-        yield from (text for text in dict.fromkeys(_variations(shape, depth)) if text is not None)
+        seen: set[str] = set()
+        for text in _variations(shape, depth):
+            if text is not None and text not in seen:
+                seen.add(text)
+                yield text
 
 
 def _distinct_strings(strings: Strings) -> Iterator[str]:
@@ -173,11 +178,11 @@ def _distinct_strings(strings: Strings) -> Iterator[str]:
 
 
 def _variations(shape: Array | Object, depth: int) -> Iterator[str | None]:
-    """The shortest array or object, then those that differ from it in one place."""
+    """The shortest array or object, then those that differ from it in one place, then in several."""
 
-    def values(node: Node | None) -> Iterator[str]:
+    def values(node: Node | None, most: int = 8 if depth else _MAX_VARIATIONS) -> Iterator[str]:
         for inner in node.shapes if node and depth < 2 else ():
-            yield from islice(_distinct(inner, depth + 1), 8)
+            yield from islice(_distinct(inner, depth + 1), most)
 
     if isinstance(shape, Array):
         yield finish_array(shape, [])
@@ -191,6 +196,9 @@ def _variations(shape: Array | Object, depth: int) -> Iterator[str | None]:
             yield from (
                 finish_object(shape, {json.loads(k): extra.node.shortest}) for k in values(extra.names)
             )
+    varied = {each.name: found for each in shape.properties[:8] if (found := list(values(each.node, 8)))}
+    for chosen in islice(product(*varied.values()), _MAX_VARIATIONS):
+        yield finish_object(shape, dict(zip(varied, chosen, strict=True)))
 
 
 def _pruned(shape: Shape) -> Shape:

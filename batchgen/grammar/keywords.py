@@ -9,10 +9,10 @@ from typing import Any
 
 from batchgen.grammar.arrow_names import constrain_numbers, implied_format
 from batchgen.grammar.clauses import Clause
-from batchgen.grammar.document import Site
 from batchgen.grammar.numbers import Numbers, exact
 from batchgen.grammar.patterns import Pattern, parse_pattern
 from batchgen.grammar.shapes import Text
+from batchgen.grammar.sites import Site
 from batchgen.grammar.string_formats import INTEGER_FORMATS, STRING_FORMATS
 from batchgen.grammar.strings import Strings, TooIntricate
 

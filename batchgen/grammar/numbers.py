@@ -6,14 +6,17 @@ import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
+from functools import lru_cache
 
 INT64 = (-(1 << 63), (1 << 63) - 1)
 _DECIMALS = 15
 _MOST_DECIMALS = 30  # when a bound has more than `_DECIMALS`
 _LARGEST = 10**21 - 1  # without an exponent
-_EXPONENT = r"[1-9](\.[0-9]{1,15})?[eE][+-]?[0-9]{1,2}"
+_EXPONENTS = range(-99, 100)
 _MAX_LISTED = 300
 _EXACT_IN_LLGUIDANCE = 10**15
+
+Bound = tuple[Fraction, bool]  # a value, and whether the value itself is excluded
 
 
 def exact(number: float | Decimal) -> Fraction:
@@ -23,11 +26,9 @@ def exact(number: float | Decimal) -> Fraction:
 
 @dataclass(frozen=True)
 class Numbers:
-    """A bound is a value and whether the value itself is excluded."""
-
     integer: bool = False
-    low: tuple[Fraction, bool] | None = None
-    high: tuple[Fraction, bool] | None = None
+    low: Bound | None = None
+    high: Bound | None = None
     step: Fraction | None = None
     with_point: bool = False  # not a whole number
 
@@ -102,11 +103,23 @@ class Numbers:
         if low < 0:
             options.append("-" + _magnitudes(max(-high, 1), -low, decimals))
         if not self.integer and not self.step:
-            if not self.high and (not self.low or self.low[0] <= 0):
-                options.append(_EXPONENT)
-            if not self.low and (not self.high or self.high[0] >= 0):
-                options.append("-" + _EXPONENT)
+            options += self._scientific(1, decimals, low, high)
+            options += self._scientific(-1, decimals, -high, -low)
         return "|".join(options)
+
+    def _scientific(self, sign: int, decimals: int, low: int, high: int) -> list[str]:
+        """A member from 1 to 10 may go on with any exponent whose whole decade is within the bounds.
+
+        Other digits may not, or a model that wants 9 where 1 is the most would be led on to 9e-1.
+        """
+        low, high = max(low, 10**decimals), min(high, 10 ** (decimals + 1) - 1)
+        exponents = _decades(sign, self.low, self.high)
+        if low > high or not exponents:
+            return []
+        first, last = exponents[0], exponents[-1]
+        signed = [r"\+?0?" + _magnitudes(max(first, 0), last, 0)] if last >= 0 else []
+        signed += ["-0?" + _magnitudes(max(-last, 1), -first, 0)] if first < 0 else []
+        return ["-" * (sign < 0) + f"{_magnitudes(low, high, decimals)}[eE]({'|'.join(signed)})"]
 
     def _scaled(self) -> tuple[int, int, int, int]:
         """The count of decimals, then the bounds and the step in units of the last decimal."""
@@ -128,6 +141,13 @@ class Numbers:
             value, exclusive = self.high
             high = min(high, math.ceil(value * scale) - 1 if exclusive else math.floor(value * scale))
         return decimals, low, high, int(step * scale) if step else 1
+
+
+@lru_cache(maxsize=256)
+def _decades(sign: int, low: Bound | None, high: Bound | None) -> list[int]:
+    """The powers of ten that lie within the bounds together with the next."""
+    bounded = Numbers(low=low, high=high)
+    return [n for n in _EXPONENTS if all(Decimal(f"{sign}e{end}") in bounded for end in (n, n + 1))]
 
 
 def _decimals(value: Fraction) -> int:

@@ -10,10 +10,11 @@ from batchgen.errors import JobError
 from batchgen.grammar import keywords
 from batchgen.grammar.arrow_names import checked_type, decimal_pattern
 from batchgen.grammar.clauses import Clause, Expander
-from batchgen.grammar.document import ASSERTIONS, Document, Site
+from batchgen.grammar.document import Document
 from batchgen.grammar.exclusion import Excluder, Variant, numbers_outside, text_outside
 from batchgen.grammar.limits import MAX_NODES, MAX_SHORTEST
 from batchgen.grammar.shapes import Array, Constants, Extra, Node, Object, Property, Shape, Text, to_json
+from batchgen.grammar.sites import ASSERTIONS, Site
 
 _SIMPLE = ("enum", "const", "type", "$ref", "allOf", "anyOf")
 

@@ -219,3 +219,27 @@ def test_a_keyword_without_effect_gives_a_warning():
     )
     old = {"$schema": DRAFTS[2], "$ref": "#/definitions/s", "maxLength": 1, "definitions": {"s": STRING}}
     assert "`maxLength` at # has no effect beside `$ref`" in load(schema=old).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minimum": 0, "maximum": 1}, "1e-5 1E-05", "1e1 9e-1"),
+        ({"minimum": 1}, "1.5e6 1.5e+06", "1.5e-1"),
+        ({"exclusiveMinimum": -1000, "maximum": -1}, "-2.5e1", "-9.999999999999999e2 -1e3 -1e-1"),
+        ({"x-arrow": "float32"}, "6.02e23 -6e-23", "6e38"),
+    ],
+)
+def test_a_bounded_number_keeps_its_exponent(bounds, good, bad):
+    schema = {"type": "number"} | bounds
+    assert all(can_write(text, schema=schema) for text in good.split())
+    assert not any(follows(load(schema=schema), text) for text in bad.split())
+
+
+@pytest.mark.parametrize(
+    ("item", "count"),
+    [(obj(x={"type": "string"}), 30), (obj(a={"type": "boolean"}, b={"type": "boolean"}), 4)],
+)
+def test_many_unique_objects_can_be_required(item, count):
+    answers = load(schema={"type": "array", "items": item, "uniqueItems": True, "minItems": count})
+    assert answers.problem(answers.close("[").text) is None
