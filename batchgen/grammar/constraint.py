@@ -146,7 +146,7 @@ class AnswerGuide:
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin._tokens, twin._pending = list(self._tokens), list(self._pending)
-        twin._thought = copy.copy(self._thought)
+        twin._state, twin._thought = self._state.for_another_answer(), copy.copy(self._thought)
         return twin
 
     def answer(self) -> Answer:

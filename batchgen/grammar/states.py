@@ -5,7 +5,7 @@ automaton over tokens, built as rows walk it. An answer that has no summary goes
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher
 
@@ -35,6 +35,10 @@ class State:
     mask: Mask | None = None
     # By token, or by minus the count of characters where any plain text of that length does the same.
     edges: dict[int, "Step"] = field(default_factory=dict)
+
+    def for_another_answer(self) -> "State":
+        """An owned matcher moves on with its answer, so a second answer needs a copy."""
+        return self if self.summary else replace(self, matcher=self.matcher.deep_copy())
 
 
 Step = tuple[Sequence[int], State]  # the tokens that are forced next, and the state after them

@@ -113,3 +113,35 @@ def test_a_row_that_repeats_another_asks_the_matcher_nothing(monkeypatch):
     monkeypatch.setattr(constraint.vocabulary, "allowed", None)
     monkeypatch.setattr(constraint.vocabulary, "forced", None)
     assert traced(constraint, 1) == first
+
+
+LONG = "[a-z]{300}"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"regex": LONG},
+        {"grammar": f'start: "(" /{LONG}/ ")"'},
+        {"schema": obj(a={"type": "string", "pattern": f"^{LONG}$"}, b={"type": "boolean"})},
+    ],
+    ids=lambda form: next(iter(form)),
+)
+def test_a_draft_on_a_fork_leaves_its_answer_alone(form):
+    """These answers outgrow the states that rows share, and go on with a matcher of their own."""
+
+    def choose(guide, rng):
+        guide.accept(rng.choice(small_vocabulary().tokens_in(guide.allowed())))
+
+    def answer(draft_length):
+        guide, rng, drafting = compiled(400, **form).start(), random.Random(0), random.Random(1)
+        while not guide.done:
+            twin = guide.fork()
+            for _ in range(draft_length):
+                if not twin.done:
+                    choose(twin, drafting)
+            choose(guide, rng)
+        return guide.answer()
+
+    plain = answer(0)
+    assert plain.status == "ok" and re.search(LONG, plain.text) and answer(3) == plain

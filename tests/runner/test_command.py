@@ -115,6 +115,7 @@ def test_a_terminal_gets_a_live_bar(job):
                 screen += piece
     os.close(leader)
     assert process.returncode == 0 and "━" in screen.decode() and b"8 rows in" in screen
+    assert {len(text) for text in job.table()["result"].to_pylist()} == {300}
 
 
 def test_progress_gives_speed_saving_and_time_left():
