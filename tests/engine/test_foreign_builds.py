@@ -45,6 +45,11 @@ SANITIZED = {
     "-mavx2 -mfma": ["avx2"],  # which has kernels of its own, for int16 and for int8 with no dot instruction
     "-march=skylake-avx512": ["avx512_vnni", "avx512_zen"],
 }
+# The builds share their source for float32 and bf16, so each takes one.
+SELECTIONS = {
+    "-mavx2 -mfma": "not bfloat16",
+    "-march=skylake-avx512": "not float32 and (not zen or (matrices and not int8))",
+}
 RUNNABLE = {flags: [x for x in builds if x in usable_builds()] for flags, builds in SANITIZED.items()}
 
 
@@ -52,7 +57,7 @@ RUNNABLE = {flags: [x for x in builds if x in usable_builds()] for flags, builds
 def test_under_address_sanitizer(tmp_path, flags):
     program = compiled(tmp_path, require_tool("g++"), "-O1", "-fsanitize=address", *flags.split())
     commands = {build: [program] for build in RUNNABLE.get(flags, ["baseline"])}
-    run_kernel_tests(commands, "not zen or (matrices and bfloat16 and not int8)")
+    run_kernel_tests(commands, SELECTIONS.get(flags, ""))
 
 
 @pytest.mark.skipif(platform.machine() == "aarch64", reason="the ordinary tests run this build")
