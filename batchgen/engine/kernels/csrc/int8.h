@@ -52,9 +52,13 @@ INLINE Bytes low_bytes(Ints values) {
 
 template <int Distance>
 INLINE Floats partners(Floats x) {
+#if defined(__clang__)
   Floats swapped;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = x[lane ^ Distance];
   return swapped;
+#else  // GCC would move the lanes one at a time
+  return __builtin_shuffle(x, lane_numbers() ^ Distance);
+#endif
 }
 
 template <int Distance>
