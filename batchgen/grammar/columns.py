@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.digits import Written
 from batchgen.errors import JobError
 from batchgen.grammar.arrow_names import named_type
 from batchgen.grammar.limits import MAX_ARROW_DEPTH, MAX_ARROW_FIELDS
@@ -27,15 +28,6 @@ class Column:
 
     def value(self, parsed: Any) -> Any:
         return parsed if parsed is None or self.convert is None else self.convert(parsed)
-
-
-class Written(float):
-    """A float that remembers its digits, for decimal columns."""
-
-    text: str
-
-    def __init__(self, text: str) -> None:
-        self.text = text
 
 
 def _timestamp(text: str) -> datetime:

@@ -7,7 +7,7 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-from batchgen.grammar.sites import ASSERTIONS, REFERENCES, Site, walk
+from batchgen.grammar.sites import ASSERTIONS, REFERENCES, Site, components, walk
 
 _ANNOTATION_TYPES = {"examples": list, "deprecated": bool, "readOnly": bool, "writeOnly": bool}
 _FLAGS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
@@ -47,13 +47,6 @@ def leave_draft_4(root: Site, *, is_declared: bool) -> None:
                 schema[flag] = schema.pop(bound)
         if has_ids and isinstance(schema.get("id"), str):
             schema.setdefault("$id", quote(schema.pop("id"), safe=_URI_CHARACTERS))
-
-
-def components(root: Site) -> list[Site]:
-    """OpenAPI's definitions, of which no meta-schema knows."""
-    holder = root.get("components")
-    names = holder.get("schemas") if isinstance(holder, dict) else None
-    return [root.child("components", "schemas", name) for name in names] if isinstance(names, dict) else []
 
 
 def _drop_unused_components(root: Site) -> None:

@@ -9,9 +9,9 @@ from urllib.parse import quote, unquote, urldefrag, urljoin
 import jsonschema_rs
 
 from batchgen.errors import JobError
-from batchgen.grammar.dialects import components, leave_draft_4, standardise
+from batchgen.grammar.dialects import leave_draft_4, standardise
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
-from batchgen.grammar.sites import ASSERTIONS, REFERENCES, Site, pointer_to, walk
+from batchgen.grammar.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, walk
 from batchgen.grammar.string_formats import INTEGER_FORMATS, OTHER_FORMATS, STRING_FORMATS
 
 _BASE = "https://schema.invalid/root.json"

@@ -10,12 +10,13 @@ from typing import Any
 import jsonschema_rs
 import pyarrow as pa
 
+from batchgen.digits import Written
 from batchgen.errors import JobError
 from batchgen.grammar.answer import Closed, Summary, Veto
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.budget import usual_tokens
 from batchgen.grammar.closing import close_json
-from batchgen.grammar.columns import Columns, Written
+from batchgen.grammar.columns import Columns
 from batchgen.grammar.description import describe_schema
 from batchgen.grammar.document import Document
 from batchgen.grammar.filler import settle

@@ -67,6 +67,13 @@ def walk(site: Site) -> Iterator[Site]:
                 yield from walk(site.child(keyword, index))
         elif keyword in _NESTED:
             yield from walk(site.child(keyword))
-        elif keyword == "components" and isinstance(value, dict) and isinstance(value.get("schemas"), dict):
-            for name in value["schemas"]:  # where OpenAPI keeps its definitions
-                yield from walk(site.child(keyword, "schemas", name))
+        elif keyword == "components":
+            for component in components(site):
+                yield from walk(component)
+
+
+def components(root: Site) -> list[Site]:
+    """OpenAPI's definitions, of which no meta-schema knows."""
+    holder = root.get("components")
+    names = holder.get("schemas") if isinstance(holder, dict) else None
+    return [root.child("components", "schemas", name) for name in names] if isinstance(names, dict) else []

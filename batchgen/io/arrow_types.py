@@ -1,4 +1,4 @@
-"""Walking nested Arrow types."""
+"""Telling Arrow types apart, and walking nested ones."""
 
 from collections.abc import Callable
 
@@ -22,3 +22,7 @@ def map_leaves(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType])
     if pa.types.is_fixed_size_list(type_):
         return pa.list_(inner(type_.value_field), type_.list_size)
     return change(type_)
+
+
+def is_text(type_: pa.DataType) -> bool:
+    return type_ in (pa.string(), pa.large_string(), pa.string_view())

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
+from batchgen.digits import Written
 from batchgen.errors import JobError
 from batchgen.io.json_layouts import rows_of
 from batchgen.io.text import TextFile
@@ -19,19 +20,12 @@ _LIST_ON_EACH_LINE = (
 )
 
 
-class Spelled(float):
-    """A fraction that remembers its digits, of which a float may lose some."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-
 def records(
     text: TextFile, path: str | None, *, is_document: bool, alone: bool, spelled: bool = False
 ) -> Iterator[Record]:
     """`path` leads to the list of rows. Without it, a document that is one object is searched for them."""
     with text.open(newline=None) as stream:
-        scanner = _Scanner(text, stream, Spelled if spelled else float)
+        scanner = _Scanner(text, stream, Written if spelled else float)
         is_first = True
         while start := scanner.peek():
             if path:

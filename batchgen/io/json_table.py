@@ -9,11 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.digits import Written
 from batchgen.errors import JobError
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, only_rows, spool
 from batchgen.io.casts import parse_types, retyped
 from batchgen.io.files import InputFile
-from batchgen.io.json_records import Record, Spelled, records
+from batchgen.io.json_records import Record, records
 from batchgen.io.sources import Source
 from batchgen.io.specs import InputSpec
 from batchgen.io.text import TextFile, read_text, typed_batch
@@ -152,7 +153,7 @@ def _is_made_from_text(type_: pa.DataType) -> bool:
 
 
 def _text(value: Any) -> str | None:
-    if isinstance(value, Spelled):
+    if isinstance(value, Written):
         return value.text
     return value if value is None or isinstance(value, str) else _dump(value)
 

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchgen.io.arrow_types import is_text
 from batchgen.io.specs import OutputSpec
 
 # A spreadsheet runs a cell that starts with one of these, also after spaces and in their full-width forms.
@@ -47,9 +48,9 @@ def write_delimited(
     for batch in batches:
         columns = []
         for array in map(_plain, batch.columns):
-            is_text = _is_text(array.type) or _is_binary(array.type)
+            holds_text = is_text(array.type) or _is_binary(array.type)
             texts = _json(array, null=None) if pa.types.is_nested(array.type) else _texts(array)
-            columns.append([cell(text, is_text=is_text) for text in texts])
+            columns.append([cell(text, is_text=holds_text) for text in texts])
         file.write("".join(delimiter.join(row) + "\n" for row in zip(*columns, strict=True)).encode())
 
 
@@ -103,7 +104,7 @@ def _texts(array: pa.Array) -> list[Any]:
     if pa.types.is_interval(type_):
         spans = array.to_pylist()
         return [s and f"P{s.months}M{s.days}DT{_seconds(s.nanoseconds, 9)}S" for s in spans]
-    texts: list[Any] = (array if _is_text(type_) else array.cast(pa.string())).to_pylist()
+    texts: list[Any] = (array if is_text(type_) else array.cast(pa.string())).to_pylist()
     if pa.types.is_timestamp(type_):
         return [text and re.sub(r"([+-]\d\d)(\d\d)$", r"\1:\2", text.replace(" ", "T")) for text in texts]
     if pa.types.is_floating(type_):
@@ -131,10 +132,6 @@ def _plain(array: pa.Array) -> pa.Array:
     if type_ == pa.bool8():
         return array.storage.cast(pa.bool_())
     return _plain(array.storage) if isinstance(type_, pa.BaseExtensionType) else array
-
-
-def _is_text(type_: pa.DataType) -> bool:
-    return type_ in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _is_binary(type_: pa.DataType) -> bool:

@@ -11,8 +11,9 @@ from batchgen.grammar import AnswerFormat
 from batchgen.grammar.document import Document
 from batchgen.grammar.reader import read_schema
 from batchgen.grammar.shapes import Array, Constants, Node, Object, admits, constants
+from batchgen.io.arrow_types import is_text
 from batchgen.job import Job, QuestionSpec
-from batchgen.quality.values import Spelling, is_text
+from batchgen.quality.values import Spelling
 
 Path = tuple[str, ...]  # a column, then fields of structs
 

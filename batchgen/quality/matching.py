@@ -5,10 +5,10 @@ from collections.abc import Collection
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.io.arrow_types import is_text
 from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
 from batchgen.quality.tables import Column, Output, Table, as_key, as_text
-from batchgen.quality.values import is_text
 
 _MOST_COMPARED = 8
 

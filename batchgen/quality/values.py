@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchgen.io.arrow_types import is_text
 from batchgen.prompts.cells import read_column
 from batchgen.quality.floats import has_narrow, is_narrow, shortest
 from batchgen.quality.labels import TRUTH, Labels
@@ -100,10 +101,6 @@ class Spelling:
             return text if text.isascii() else unicodedata.normalize("NFC", text)
         words = re.sub(r"[\s_]+|(?<=[^\W\d])-", " ", unicodedata.normalize("NFKC", text).casefold())
         return " ".join(_OPENING.sub("", words).rstrip(_EDGES).split()) or text
-
-
-def is_text(type_: pa.DataType) -> bool:
-    return type_ in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _scalar(value: Any, type_: pa.DataType) -> object:

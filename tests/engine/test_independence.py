@@ -17,6 +17,7 @@ ENGINES = {
     "no cache hits": {"share_prefixes": False},
     "speculating": {"speculate": "always"},
 }
+INT8_ENGINES = ("small steps on one thread", "speculating")  # fewer, since int8 takes longer to load
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_batch_size_order_threads_cache_preemption_speculation_and_resume(
 
     first, usual = answers(texts)
     assert first.ok == 6 and len({row["_confidence"]["words"] for row in usual.values()}) == 6
-    for name in list(ENGINES)[1::3] if changes else ENGINES:  # int8 takes longer to load
+    for name in INT8_ENGINES if changes else ENGINES:
         summary, other = answers(texts, **ENGINES[name])
         assert other == usual, name
         assert name != "speculating" or summary.accepted_tokens
