@@ -24,6 +24,7 @@ from batchgen.jobfile import load_job
 from batchgen.planner import Schedule
 from batchgen.runner import Options, Run
 from benchmarks.measure import in_folder
+from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser
 
 
@@ -91,7 +92,7 @@ def run(
     start: Callable[..., Any] = start_local_engine,
 ) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        job = load_job(file, settings=in_folder(changed, Path(folder)))
+        job = load_job(file, settings=in_folder(pinned_settings(file, changed), Path(folder)))
         return kind(job, Options(limit=rows, start_engine=start)).execute()
 
 

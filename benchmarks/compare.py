@@ -32,6 +32,7 @@ from batchgen.workspace import inspect_workspace
 from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share
+from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser
 
 MODULES = {"vllm": "vllm", "openvino": "openvino_genai"}
@@ -59,7 +60,7 @@ class Contest:
         self.config, checkpoint = question.model.config, question.model.checkpoint
         longest = max(each.tokens for each in asked) + question.constraint.max_tokens
         self._task = {
-            "model": checkpoint.name if checkpoint.commit else str(checkpoint.folder),
+            "model": str(checkpoint.folder),  # by its name, a peer would load the newest revision
             "converted": str(user_cache() / "openvino" / question.model.identity.replace("/", "--")),
             "prompts": [each.prompt for each in asked],
             "schema": question.format.json_schema if self.job.forms else None,
@@ -169,7 +170,8 @@ def main() -> None:
     leads = []
     for file, rows in arguments.jobs:
         with tempfile.TemporaryDirectory() as folder:
-            lines = list(compare(Contest(file, rows, arguments.set, Path(folder)), rows, arguments))
+            contest = Contest(file, rows, pinned_settings(file, arguments.set), Path(folder))
+            lines = list(compare(contest, rows, arguments))
         for line in lines:
             print(json.dumps({"job": file.stem} | line), flush=True)
         speeds = {line["engine"]: line["rows_per_second"] for line in lines}

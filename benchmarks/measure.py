@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from batchgen.asking import load_formats
 from batchgen.jobfile import load_job
+from benchmarks.models import pinned_settings
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Measured:
 def run_job(job: Path, rows: int | None, settings: Sequence[str], folder: Path) -> Measured:
     """Its output and state go to `folder`, and no stored answer is used."""
     command = [sys.executable, "-m", "batchgen", "run", str(job), "--json", "--quiet", "--fresh"]
-    command += [f"--set={setting}" for setting in in_folder(settings, folder)]
+    command += [f"--set={setting}" for setting in in_folder(pinned_settings(job, settings), folder)]
     stdout, peak = run_with_peak([*command, *(["--limit", str(rows)] if rows else [])])
     summary = json.loads(stdout)
     return Measured(summary, peak, pq.read_table(summary["output"]))

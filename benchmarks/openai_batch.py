@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.models import SMOL, revision_setting
+
 WORDS = ["the", "pub", "was", "warm", "and", "our", "soup", "came", "late", "but", "staff", "smiled"]
 SCHEMA = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
 
@@ -33,12 +35,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=250_000)
     parser.add_argument("--vary", choices=["seed", "max_tokens"], help="an option to change on every line")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         requests, results = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         write_requests(requests, arguments.requests, arguments.vary)
         command = [sys.executable, "-m", "batchgen", "openai-batch", requests, results, "--json"]
+        command += [f"--set={setting}" for setting in revision_setting(arguments.model)]
         summary = json.loads(subprocess.check_output([*command, "--model", arguments.model]))
         figures = {
             "requests": summary["ok"],

@@ -19,6 +19,7 @@ from typing import Any
 from batchgen.jobfile import load_job
 from batchgen.quality.scoring import Evaluation, evaluate
 from benchmarks.measure import in_folder, run_job
+from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser
 
 
@@ -108,7 +109,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:
         for name in arguments.only or measures:
-            result = measures[name](Trial(job, rows, arguments.set, arguments.repeats))
+            result = measures[name](Trial(job, rows, pinned_settings(job, arguments.set), arguments.repeats))
             print(json.dumps({"job": job.stem, "rows": rows, "measure": name, **result}), flush=True)
 
 

@@ -25,6 +25,7 @@ from batchgen.jobfile import load_job
 from batchgen.runner import Options, Run
 from batchgen.summary import Summary
 from benchmarks.measure import run_with_peak
+from benchmarks.models import SMOL, pinned
 
 WORDS = "parcel late refund address broken change order invoice wrong size missing return label box".split()  # noqa: SIM905
 LABELS = [f"{first}_{second}_request" for first in WORDS[:7] for second in WORDS[3:]]
@@ -84,7 +85,7 @@ def write_table(path: Path, rows: int) -> None:
 def job_in(folder: Path) -> dict[str, object]:
     schema = {"type": "object", "properties": {"intent": {"enum": LABELS}}, "required": ["intent"]}
     return {
-        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "model": pinned(SMOL),
         "input": str(folder / "in.parquet"),
         "key": "id",
         "system": "Label each customer message with one of these intents:\n"

@@ -26,6 +26,7 @@ from batchgen.jobfile import load_job
 from batchgen.language_model import find_model
 from batchgen.question import Question
 from batchgen.summary import Usage
+from benchmarks.models import SMOL, pinned
 
 PROMPT = "Write a realistic example."
 Entry = dict[str, Any]
@@ -65,7 +66,12 @@ def generate_rows(entries: list[Entry], model_name: str, max_tokens: int | None)
     counts: Counter[str] = Counter()
     asked: dict[Question, Entry] = {}
     for entry in entries:
-        keys = {"model": model_name, "prompt": PROMPT, "schema": entry["schema"], "max_tokens": max_tokens}
+        keys = {
+            "model": pinned(model_name),
+            "prompt": PROMPT,
+            "schema": entry["schema"],
+            "max_tokens": max_tokens,
+        }
         try:
             job = load_job({key: value for key, value in keys.items() if value is not None})
             model = find_model(job.model, job.base)
@@ -108,7 +114,7 @@ def _note(entry: Entry, outcome: str, reason: object) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("path", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=SMOL)
     parser.add_argument("--max-tokens", type=int, help="by default, each schema's own default budget")
     parser.add_argument("--no-model", action="store_true", help="only check the instances")
     arguments = parser.parse_args()

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks.models import SMOL, pinned
+
 # Each is one token after a space.
 WORDS = """river stone garden window market letter bridge winter engine forest kitchen doctor silver island
 morning teacher valley pocket candle harbor mirror ladder orange planet ticket village basket""".split()  # noqa: SIM905
@@ -24,7 +25,7 @@ morning teacher valley pocket candle harbor mirror ladder orange planet ticket v
 def write(folder: Path, name: str, texts: list[str], **keys: object) -> None:
     pq.write_table(pa.table({"text": texts}), folder / f"{name}.parquet")
     job = {
-        "model": MODEL,
+        "model": pinned(SMOL),
         "input": f"{name}.parquet",
         "prompt": "{{ text }}",
         "output": f"out/{name}.parquet",

@@ -25,6 +25,7 @@ from batchgen.jobfile import load_job
 from batchgen.language_model import find_model
 from batchgen.workspace import open_workspace
 from benchmarks.measure import in_folder, run_job
+from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser
 
 
@@ -84,7 +85,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:
-        print(json.dumps(measure(job, rows, arguments.set, arguments.repeats)), flush=True)
+        print(
+            json.dumps(measure(job, rows, pinned_settings(job, arguments.set), arguments.repeats)), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from batchgen.language_model import find_model
 from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share
+from benchmarks.models import pinned_settings
 
 
 def measure(job: Path, rows: int | None, settings: list[str], repeats: int) -> dict[str, Any]:
@@ -71,7 +72,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:
-        print(json.dumps(measure(job, rows, arguments.set, arguments.repeats)), flush=True)
+        print(
+            json.dumps(measure(job, rows, pinned_settings(job, arguments.set), arguments.repeats)), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from benchmarks.models import SMOL, pinned
 from tests.support.jobs import ROOT, Project
 from tests.support.models import write_model
 
@@ -44,7 +45,7 @@ def smol():
     from batchgen.checkpoint import find_checkpoint
     from batchgen.job import ModelSpec
 
-    checkpoint = find_checkpoint(ModelSpec(name="HuggingFaceTB/SmolLM2-135M-Instruct"), ROOT)
+    checkpoint = find_checkpoint(ModelSpec(**pinned(SMOL)), ROOT)
     checkpoint.weight_files()
     return checkpoint.folder
 

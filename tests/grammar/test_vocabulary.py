@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from batchgen.errors import JobError
 from batchgen.grammar import Vocabulary
+from benchmarks.models import REVISIONS, SMOL
 from tests.grammar.driver import CONTROL, END, drive, hostile, load, obj, small_tokenizer, wants
 
 SCHEMA = obj(unrecognised_reasons={"type": "string", "maxLength": 12}, ok={"type": "boolean"})
@@ -65,7 +66,7 @@ def test_a_tokenizer_that_changes_text_before_splitting_it():
 
 @pytest.mark.slow
 def test_a_real_tokenizer():
-    tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json", revision=REVISIONS[SMOL]))
     opening = check(tokenizer).start().forced()
     assert len(opening) > 4 and opening == tokenizer.encode(TEXT).ids[: len(opening)]
 

@@ -15,6 +15,7 @@ from batchgen.engine.models import build
 from batchgen.errors import JobError
 from batchgen.job import ModelSpec
 from batchgen.language_model import find_model
+from benchmarks.models import GPT2, SMOL, pinned
 from tests.models import zoo
 from tests.models.running import assert_matches, edit_config, load
 from tests.support.jobs import ROOT
@@ -149,7 +150,7 @@ def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_pinned_revision_loads_offline_and_an_uncached_model_says_why_not(smol, project, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    project.job(model={"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "revision": smol.name}).rows(["hello"])
+    project.job(model=pinned(SMOL)).rows(["hello"])
     assert json.loads(project.command("run", "--json").stdout)["revision"] == smol.name
     refused = project.job(model="nobody/nothing").command("run")
     assert refused.returncode == 2 and "HF_HUB_OFFLINE is set" in refused.stderr
@@ -165,7 +166,7 @@ def test_the_fused_path_never_imports_transformers(project):
 def test_gpt2_on_its_real_weights(tmp_path, project):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    checkpoint = find_model(ModelSpec(name="openai-community/gpt2"), ROOT).checkpoint
+    checkpoint = find_model(ModelSpec(**pinned(GPT2)), ROOT).checkpoint
     checkpoint.weight_files()
     folder = checkpoint.folder
     texts = [
@@ -174,7 +175,7 @@ def test_gpt2_on_its_real_weights(tmp_path, project):
     prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert_matches(load(folder), reference, prompts, tolerance=5e-3)
-    summary = project.job(model="openai-community/gpt2").rows(texts).run(None)
+    summary = project.job(model=pinned(GPT2)).rows(texts).run(None)
     assert summary.ok + summary.truncated == 3
 
 
