@@ -17,7 +17,7 @@ quick: .venv/dev-installed  ## Those that need no download, server or build
 	$(PYTEST) -m "not slow" $(ARGS)
 
 gpu: .venv/dev-installed  ## On an NVIDIA GPU: its tests, then its benchmark
-	BATCHGEN_TEST_DEVICE=cuda $(BIN)/pytest tests/gpu
+	BATCHGEN_TEST_DEVICE=cuda $(BIN)/pytest tests/engine/gpu
 	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/dev-installed

@@ -11,10 +11,10 @@ from batchgen.version import __version__
 
 if TYPE_CHECKING:
     from batchgen.api import generate, plan, run
-    from batchgen.forecast import Plan
     from batchgen.integrations.sql import register, register_llm
-    from batchgen.job import Job
+    from batchgen.job.spec import Job
     from batchgen.summary import Summary
+    from batchgen.tools.forecast import Plan
 
 __all__ = [
     "BatchgenError",
@@ -37,7 +37,7 @@ _HOMES = {
     "run": "api",
     "register": "integrations.sql",
     "register_llm": "integrations.sql",
-    "Plan": "forecast",
+    "Plan": "tools.forecast",
     "Job": "job",
     "Summary": "summary",
 }

@@ -11,23 +11,25 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.asking import advice, bind, load_formats
-from batchgen.assembly import Assembly
 from batchgen.dispatch import new_run
-from batchgen.durations import parse_duration
 from batchgen.errors import JobError
-from batchgen.field_orders import FieldOrders
-from batchgen.forecast import Plan, make_plan
-from batchgen.frames import read_frame
-from batchgen.io import AnswerStore, ArrowSource, Worksheet
-from batchgen.job import Job
-from batchgen.jobfile import load_job
-from batchgen.locations import state_folder
-from batchgen.pinning import pin, pinned_model
-from batchgen.planner import schedule
-from batchgen.runner import Options
+from batchgen.io.sources.source import ArrowSource
+from batchgen.job.file import load_job
+from batchgen.job.locations import state_folder
+from batchgen.job.spec import Job
+from batchgen.model.pinning import pin, pinned_model
+from batchgen.pipeline.assembly import Assembly
+from batchgen.pipeline.frames import read_frame
+from batchgen.pipeline.planner import schedule
+from batchgen.pipeline.runner import Options
+from batchgen.pipeline.workspace import check_key
+from batchgen.questions.binding import advice, bind, load_formats
+from batchgen.questions.field_orders import FieldOrders
+from batchgen.store.answers import AnswerStore
+from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Summary
-from batchgen.workspace import check_key
+from batchgen.text.durations import parse_duration
+from batchgen.tools.forecast import Plan, make_plan
 
 log = logging.getLogger(__name__)
 

@@ -14,15 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from batchgen.answering.engines import start_local_engine
+from batchgen.answering.local import Answered, Generation
 from batchgen.engine.core import Engine
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.scheduler import Scheduler, Step
 from batchgen.engine.sequence import Sequence
-from batchgen.engines import start_local_engine
-from batchgen.generation import Answered, Generation
-from batchgen.jobfile import load_job
-from batchgen.planner import Schedule
-from batchgen.runner import Options, Run
+from batchgen.job.file import load_job
+from batchgen.pipeline.planner import Schedule
+from batchgen.pipeline.runner import Options, Run
 from benchmarks.measure import in_folder
 from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser

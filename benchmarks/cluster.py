@@ -18,8 +18,8 @@ from batchgen.engine.core import Engine
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Completion, Request
 from batchgen.engine.scheduler import Limits
-from batchgen.jobfile import load_job
-from batchgen.runner import Options
+from batchgen.job.file import load_job
+from batchgen.pipeline.runner import Options
 from batchgen.summary import Summary
 from benchmarks import scale
 from benchmarks.measure import run_job

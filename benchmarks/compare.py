@@ -25,10 +25,10 @@ import jsonschema
 import psutil
 import pyarrow as pa
 
-from batchgen.jobfile import load_job
-from batchgen.locations import user_cache
-from batchgen.quality.preview import preview
-from batchgen.workspace import inspect_workspace
+from batchgen.job.file import load_job
+from batchgen.job.locations import user_cache
+from batchgen.pipeline.workspace import inspect_workspace
+from batchgen.tools.preview import preview
 from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share

@@ -1,10 +1,10 @@
 """The fewest tokens that a finished job needed, from its answers and not from the engine's count."""
 
+from batchgen.answering.local import Prompt, tokenize
 from batchgen.engine.sequence import Sequence
-from batchgen.forecast import make_plan
-from batchgen.generation import Prompt, tokenize
-from batchgen.job import Job
-from batchgen.workspace import open_workspace
+from batchgen.job.spec import Job
+from batchgen.pipeline.workspace import open_workspace
+from batchgen.tools.forecast import make_plan
 
 
 def fewest_tokens(job: Job, rows: int | None) -> int:

@@ -19,7 +19,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from batchgen.doctor import hardware
 from batchgen.engine import loader
 from batchgen.engine.gpu.start import build_checked
 from batchgen.engine.kernels.interface import Kernels
@@ -29,6 +28,7 @@ from batchgen.engine.models.families import decoder_config
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.settings import Demand, EngineSettings
+from batchgen.tools.doctor import hardware
 from benchmarks.ceiling import layer_flops
 
 SIZES = (

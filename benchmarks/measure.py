@@ -13,8 +13,8 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen.asking import load_formats
-from batchgen.jobfile import load_job
+from batchgen.job.file import load_job
+from batchgen.questions.binding import load_formats
 from benchmarks.models import pinned_settings
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchgen.jobfile import load_job
+from batchgen.job.file import load_job
 from batchgen.quality.scoring import Evaluation, evaluate
 from benchmarks.measure import in_folder, run_job
 from benchmarks.models import pinned_settings

@@ -21,8 +21,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from batchgen.engine.request import Completion, Request, Totals
-from batchgen.jobfile import load_job
-from batchgen.runner import Options, Run
+from batchgen.job.file import load_job
+from batchgen.pipeline.runner import Options, Run
 from batchgen.summary import Summary
 from benchmarks.measure import run_with_peak
 from benchmarks.models import SMOL, pinned

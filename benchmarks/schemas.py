@@ -15,16 +15,16 @@ from typing import Any
 import jsonschema
 import pyarrow as pa
 
-from batchgen.asking import bind, load_formats
+from batchgen.answering.engines import start_local_engine
+from batchgen.answering.local import Generation, Prompt
 from batchgen.engine.settings import Demand, EngineSettings
-from batchgen.engines import start_local_engine
 from batchgen.errors import JobError
-from batchgen.generation import Generation, Prompt
 from batchgen.grammar import AnswerFormat, load_format
-from batchgen.grammar.matchers import byte_matcher
-from batchgen.jobfile import load_job
-from batchgen.language_model import find_model
-from batchgen.question import Question
+from batchgen.grammar.decoding.matchers import byte_matcher
+from batchgen.job.file import load_job
+from batchgen.model.language_model import find_model
+from batchgen.questions.binding import bind, load_formats
+from batchgen.questions.question import Question
 from batchgen.summary import Usage
 from benchmarks.models import SMOL, pinned
 

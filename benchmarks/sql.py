@@ -21,9 +21,9 @@ import pyarrow.parquet as pq
 
 from batchgen.integrations.sql import register
 from batchgen.io.duck import identifier, literal
-from batchgen.jobfile import load_job
-from batchgen.language_model import find_model
-from batchgen.workspace import open_workspace
+from batchgen.job.file import load_job
+from batchgen.model.language_model import find_model
+from batchgen.pipeline.workspace import open_workspace
 from benchmarks.measure import in_folder, run_job
 from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser

@@ -11,8 +11,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from batchgen.jobfile import load_job
-from batchgen.language_model import find_model
+from batchgen.job.file import load_job
+from batchgen.model.language_model import find_model
 from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share

@@ -1,8 +1,11 @@
+import json
 import logging
 import os
 
 import pytest
+from click.testing import CliRunner
 
+from batchgen.cli import main
 from benchmarks.models import SMOL, pinned
 from tests.support.jobs import ROOT, Project
 from tests.support.models import write_model
@@ -42,8 +45,8 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the real SmolLM2-135M-Instruct. Tests that use it are marked slow."""
-    from batchgen.checkpoint import find_checkpoint
-    from batchgen.job import ModelSpec
+    from batchgen.job.spec import ModelSpec
+    from batchgen.model.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(ModelSpec(**pinned(SMOL)), ROOT)
     checkpoint.weight_files()
@@ -53,3 +56,17 @@ def smol():
 @pytest.fixture
 def project(tmp_path, tiny_model):
     return Project(tmp_path, tiny_model)
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process, which spares each test a second of imports."""
+
+    def invoke(*arguments, exit_code=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == exit_code, result.output
+        assert "Traceback" not in result.output
+        result.json = json.loads(result.stdout) if "--json" in arguments else None
+        return result
+
+    return invoke

@@ -10,7 +10,7 @@ from batchgen.cli.terminal import Terminal, in_terminal
 from batchgen.errors import JobError
 
 if TYPE_CHECKING:
-    from batchgen.doctor import Diagnosis
+    from batchgen.tools.doctor import Diagnosis
 
 
 @click.command("doctor", short_help="Show the device and kernels in use, and check them.")
@@ -29,12 +29,12 @@ def command(file: str | None, settings: Sequence[str], terminal: Terminal) -> No
       batchgen doctor job.yaml --set engine.kernels=avx2
     """
     from batchgen.engine.settings import EngineSettings
-    from batchgen.jobfile import load_job
+    from batchgen.job.file import load_job
 
     if settings and file is None:
         raise JobError("--set changes a job. Name the job's file too.")
     job = load_job(file, settings=settings) if file else None
-    from batchgen.doctor import diagnose
+    from batchgen.tools.doctor import diagnose
 
     found = diagnose(job.engine, job.model.precision) if job else diagnose(EngineSettings())
     terminal.exit_code = 0 if found.ok else 1

@@ -13,7 +13,7 @@ from batchgen.cli.options import Command, JobArguments, job_arguments
 from batchgen.cli.terminal import Terminal, in_terminal
 
 if TYPE_CHECKING:
-    from batchgen.job import Job
+    from batchgen.job.spec import Job
     from batchgen.quality.comparison import Comparison
     from batchgen.quality.gold import GoldOptions
     from batchgen.quality.scoring import Evaluation, Score

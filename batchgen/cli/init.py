@@ -32,7 +32,7 @@ def command(
       batchgen init 'reviews/*.parquet' --job reviews.yaml
       batchgen init shop.duckdb --table orders
     """
-    from batchgen.quality.starter import write_starter
+    from batchgen.tools.starter import write_starter
 
     starter = write_starter(source, Path(file), model=model, name=table, force=force)
     job = shlex.quote(starter.job)

@@ -8,8 +8,8 @@ import click
 from batchgen.cli.progress import watching
 from batchgen.cli.run import describe
 from batchgen.cli.terminal import Terminal, in_terminal
-from batchgen.durations import parse_duration
 from batchgen.summary import Summary
+from batchgen.text.durations import parse_duration
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def command(
     seconds = None if max_time is None else parse_duration(max_time)
     with summary.loading():
         from batchgen.integrations.openai_batch.run import BatchFiles, run_batch
-        from batchgen.runner import Options
+        from batchgen.pipeline.runner import Options
 
     with watching(terminal) as watch:
         options = Options(max_time=seconds, fresh=fresh, retry_errors=retry_errors, watch=watch)

@@ -10,7 +10,7 @@ import click
 from batchgen.errors import JobError
 
 if TYPE_CHECKING:
-    from batchgen.job import Job
+    from batchgen.job.spec import Job
 
 Command = Callable[..., None]
 
@@ -27,7 +27,7 @@ class JobArguments:
     params: Sequence[str]
 
     def load(self) -> "Job":
-        from batchgen.jobfile import load_job
+        from batchgen.job.file import load_job
 
         if wrong := [param for param in self.params if "=" not in param[1:]]:
             raise JobError(f"--param takes NAME=VALUE, such as day=2026-01-31, not `{wrong[0]}`.")

@@ -7,10 +7,10 @@ import click
 from batchgen.cli.layout import aligned, columns
 from batchgen.cli.options import JobArguments, job_arguments, limit_option
 from batchgen.cli.terminal import Terminal, in_terminal
-from batchgen.durations import show_duration
+from batchgen.text.durations import show_duration
 
 if TYPE_CHECKING:
-    from batchgen.forecast import Plan
+    from batchgen.tools.forecast import Plan
 
 
 @click.command(short_help="Check a job and count its work.")
@@ -28,7 +28,7 @@ def plan(job: JobArguments, terminal: Terminal, limit: int | None, estimate: boo
       batchgen plan job.yaml --param day=2026-01-31 --json
     """
     loaded = job.load()
-    from batchgen.forecast import make_plan
+    from batchgen.tools.forecast import make_plan
 
     result = make_plan(loaded, limit=limit, estimate=estimate)
     terminal.result(result.as_dict(), describe(result))

@@ -12,7 +12,7 @@ from batchgen.cli.options import JobArguments, job_arguments
 from batchgen.cli.terminal import Terminal, in_terminal
 
 if TYPE_CHECKING:
-    from batchgen.quality.preview import Preview, PreviewRow
+    from batchgen.tools.preview import Preview, PreviewRow
 
 _SHOWN_CHARACTERS = 3000
 
@@ -33,7 +33,7 @@ def command(job: JobArguments, terminal: Terminal, rows: int, no_answers: bool, 
       batchgen preview job.yaml --no-answers
     """
     loaded = job.load()
-    from batchgen.quality.preview import preview
+    from batchgen.tools.preview import preview
 
     result = preview(loaded, rows, answers=not no_answers)
     terminal.result(result.as_dict(), describe(result, full=full))

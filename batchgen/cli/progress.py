@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from batchgen.cli.terminal import Terminal
-from batchgen.durations import show_duration
 from batchgen.summary import Summary
+from batchgen.text.durations import show_duration
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import click
 from batchgen.cli.options import JobArguments, job_arguments, limit_option
 from batchgen.cli.progress import watching
 from batchgen.cli.terminal import Terminal, in_terminal
-from batchgen.durations import parse_duration, show_duration
 from batchgen.summary import Summary
+from batchgen.text.durations import parse_duration, show_duration
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def run(
     with summary.loading():
         loaded = job.load()
         from batchgen.dispatch import new_run
-        from batchgen.runner import Options
+        from batchgen.pipeline.runner import Options
 
     with watching(terminal) as watch:
         options = Options(limit, job.output is not None, seconds, fresh, retry_errors, watch)

@@ -121,8 +121,8 @@ def _leave_promptly(terminal: Terminal) -> None:
 
 
 def _print(rows: "Spool", count: int, layout: str) -> None:
-    from batchgen.io import OutputSpec
-    from batchgen.io.text_writers import write_delimited, write_json_lines
+    from batchgen.io.sinks.text_writers import write_delimited, write_json_lines
+    from batchgen.io.specs import OutputSpec
 
     if layout == "table":
         _print_table(rows, count)
@@ -156,7 +156,7 @@ def _print_table(rows: "Spool", count: int) -> None:
 
 def _records(rows: "Spool", limit: int | None = None) -> list[dict[str, Any]]:
     from batchgen.io.batches import first_rows
-    from batchgen.io.text_writers import write_json_lines
+    from batchgen.io.sinks.text_writers import write_json_lines
 
     write_json_lines(lines := io.BytesIO(), first_rows(rows.batches(), limit))
     return [json.loads(line) for line in lines.getvalue().splitlines()]

@@ -10,7 +10,7 @@ from batchgen.cli.options import JobArguments, job_arguments
 from batchgen.cli.terminal import Terminal, in_terminal
 
 if TYPE_CHECKING:
-    from batchgen.upkeep import Status
+    from batchgen.tools.upkeep import Status
 
 
 @click.command(short_help="Show how far a job is.")
@@ -24,7 +24,7 @@ def status(job: JobArguments, terminal: Terminal) -> None:
       batchgen status job.yaml
     """
     loaded = job.load()
-    from batchgen.upkeep import read_status
+    from batchgen.tools.upkeep import read_status
 
     found = read_status(loaded)
     figures = {
@@ -52,7 +52,7 @@ def gc(job: JobArguments, terminal: Terminal, yes: bool) -> None:
       batchgen gc job.yaml --yes
     """
     loaded = job.load()
-    from batchgen.upkeep import sweep
+    from batchgen.tools.upkeep import sweep
 
     swept = sweep(loaded, drop=yes)
     text = f"{swept.unused:,} of the {swept.stored_answers:,} answers in {swept.state}"

@@ -1,5 +1,6 @@
 """What a row gets back, and what each kind of answer provides to make one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -34,6 +35,18 @@ class Summary(NamedTuple):
 
     text: bytes
     in_plain_text: bool = False
+
+
+@dataclass(frozen=True)
+class OpenLabels:
+    place: str  # the same for every answer at this point of this field
+    endings: tuple[bytes, ...]  # what each value that is still possible has yet to write
+
+
+def among(texts: Iterable[str], written: bytes, field: str = "") -> OpenLabels | None:
+    spelled = (text.encode() for text in texts)
+    endings = tuple(text[len(written) :] for text in spelled if text.startswith(written))
+    return OpenLabels(f"{field} {written.decode('latin-1')}", endings) if len(endings) > 1 else None
 
 
 class Veto(Protocol):

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import MAX_VERBATIM, Closed, Summary, Veto
-from batchgen.grammar.constraint import Constraint
-from batchgen.grammar.matchers import byte_matcher, failure
-from batchgen.grammar.open_labels import OpenLabels
-from batchgen.grammar.thinking import Thinking
-from batchgen.grammar.vocabulary import Vocabulary
+from batchgen.grammar.answer import MAX_VERBATIM, Closed, OpenLabels, Summary, Veto
+from batchgen.grammar.decoding.constraint import Constraint
+from batchgen.grammar.decoding.matchers import byte_matcher, failure
+from batchgen.grammar.decoding.thinking import Thinking
+from batchgen.grammar.decoding.vocabulary import Vocabulary
 
 # Raise this when the same grammar and tokens would give another answer, as after a change to closing.
 GRAMMAR_VERSION = 1

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from batchgen.encoding import sniff_encoding
 from batchgen.errors import JobError
 from batchgen.grammar.answer_format import AnswerFormat
-from batchgen.grammar.json_format import JsonFormat
+from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
 from batchgen.grammar.python_types import from_type, import_type
 from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
-from batchgen.yamlfile import read_yaml
+from batchgen.text.encoding import sniff_encoding
+from batchgen.text.yamlfile import read_yaml
 
 
 def load_format(

@@ -12,7 +12,7 @@ from typing import Any
 
 from batchgen.errors import JobError
 from batchgen.grammar.answer_format import AnswerFormat
-from batchgen.grammar.json_format import JsonFormat
+from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.text_formats import Choices, LarkText, RegexText
 
 

@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed, Summary, split_last_character
+from batchgen.grammar.answer import Closed, OpenLabels, Summary, among, split_last_character
 from batchgen.grammar.answer_format import AnswerFormat
-from batchgen.grammar.budget import FREE_TEXT_TOKENS, string_tokens
-from batchgen.grammar.byte_search import finish_bytes
-from batchgen.grammar.lark import literal
+from batchgen.grammar.decoding.byte_search import finish_bytes
+from batchgen.grammar.decoding.matchers import byte_matcher, check_size
+from batchgen.grammar.json_answers.budget import FREE_TEXT_TOKENS, string_tokens
+from batchgen.grammar.json_answers.lark import literal
 from batchgen.grammar.limits import MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
-from batchgen.grammar.matchers import byte_matcher, check_size
-from batchgen.grammar.numbers import INT64
-from batchgen.grammar.open_labels import OpenLabels, among
-from batchgen.grammar.patterns import parse_pattern
-from batchgen.grammar.strings import Strings, TooIntricate
+from batchgen.grammar.regex.patterns import parse_pattern
+from batchgen.grammar.schema.numbers import INT64
+from batchgen.grammar.schema.strings import Strings, TooIntricate
 
 _RESULT = ("result",)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from batchgen.io import Source
 from batchgen.io.batches import first_rows
+from batchgen.io.sources.source import Source
 from batchgen.prompts.cells import read_column, to_text
 
 # Repeats are lost in a random sample, so the table is read from its start, up to this many cells.

@@ -11,10 +11,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import JobError
-from batchgen.io import match_column
-from batchgen.job_problems import suggest
+from batchgen.io.columns import match_column
 from batchgen.prompts.cells import NULL, for_template, to_json, to_text
 from batchgen.prompts.ordering import Part
+from batchgen.text.suggestions import suggest
 
 # From the lines of one `fields()`, as written, to their labels in the order to show them.
 Arrange = Callable[[Sequence[Part]], Sequence[str]]

@@ -1,1 +1,1 @@
-"""Knowing a job before and after its run: a starter job, a preview, scores against gold, and a report."""
+"""How good an output is: its scores against gold, and a report."""

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from batchgen.asking import load_formats
 from batchgen.grammar import AnswerFormat
-from batchgen.grammar.document import Document
-from batchgen.grammar.reader import read_schema
-from batchgen.grammar.shapes import Array, Constants, Node, Object, admits, constants
+from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.reader import read_schema
+from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, admits, constants
 from batchgen.io.arrow_types import is_text
-from batchgen.job import Job, QuestionSpec
+from batchgen.job.spec import Job, QuestionSpec
 from batchgen.quality.values import Spelling
+from batchgen.questions.binding import load_formats
 
 Path = tuple[str, ...]  # a column, then fields of structs
 

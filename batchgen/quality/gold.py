@@ -5,15 +5,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from batchgen.errors import JobError
-from batchgen.io import InputSpec, open_source
 from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
-from batchgen.job_problems import suggest
+from batchgen.io.sources.opening import open_source
+from batchgen.io.specs import InputSpec
 from batchgen.quality.fields import AnswerField
 from batchgen.quality.floats import narrowed
 from batchgen.quality.matching import match_rows
 from batchgen.quality.tables import Output, Table
 from batchgen.quality.values import Spelling
+from batchgen.text.suggestions import suggest
 
 
 class NoGold(JobError):

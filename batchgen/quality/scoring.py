@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.io.duck import Session, connect
-from batchgen.job import Job
+from batchgen.job.spec import Job
+from batchgen.pipeline.workspace import inspect_workspace
 from batchgen.quality.cells import load_cells
 from batchgen.quality.comparison import Comparison, compare
 from batchgen.quality.fields import AnswerField
@@ -16,7 +17,6 @@ from batchgen.quality.gold import Gold, GoldColumn, GoldOptions, find_gold
 from batchgen.quality.intervals import share
 from batchgen.quality.matching import count_rows
 from batchgen.quality.tables import Output
-from batchgen.workspace import inspect_workspace
 
 log = logging.getLogger(__name__)
 

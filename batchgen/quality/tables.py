@@ -12,16 +12,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.errors import JobError
-from batchgen.io import InputSpec, Source, open_source
 from batchgen.io.arrow_types import is_text
 from batchgen.io.batches import gathered
 from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
 from batchgen.io.formats import format_of
+from batchgen.io.sources.opening import open_source
+from batchgen.io.sources.source import Source
+from batchgen.io.specs import InputSpec
+from batchgen.pipeline.workspace import Workspace
 from batchgen.prompts.cells import read_column
 from batchgen.quality.fields import AnswerField, Path, answer_fields
 from batchgen.quality.values import Spelling
-from batchgen.workspace import Workspace
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from collections import deque
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from batchgen.cluster.allocation import Staffing
+from batchgen.cluster.answerer import ClusterRun
+from batchgen.cluster.messages import WorkerLost
+from batchgen.cluster.worker import Worker
 from batchgen.errors import JobError
-from batchgen.integrations.cluster.messages import WorkerLost
-from batchgen.integrations.cluster.run import ClusterRun
-from batchgen.integrations.cluster.staffing import Staffing
-from batchgen.integrations.cluster.worker import Worker
-from batchgen.jobfile import load_job
-from batchgen.runner import Options
+from batchgen.job.file import load_job
+from batchgen.pipeline.runner import Options
 from tests.support.scripted import Replier
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "heron", "waits", "tide", "moss"]

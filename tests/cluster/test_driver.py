@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
+from batchgen.cluster import driver, worker
+from batchgen.cluster import pool as crew
+from batchgen.cluster.allocation import Node, staff
 from batchgen.errors import BatchgenError, JobError, Unfinished
-from batchgen.integrations.cluster import crew, driver, worker
-from batchgen.integrations.cluster.staffing import Node, staff
-from batchgen.jobfile import load_job
+from batchgen.job.file import load_job
 from tests.cluster.support import InProcess, documents, run_on
 from tests.support.jobs import ROOT, echo, obj
 from tests.support.scripted import last_user_turn

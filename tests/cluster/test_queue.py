@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchgen.generation import Prompt
-from batchgen.integrations.cluster import queue as queue_module
-from batchgen.integrations.cluster.queue import WorkQueue
+from batchgen.answering.local import Prompt
+from batchgen.cluster import queue as queue_module
+from batchgen.cluster.queue import WorkQueue
 from tests.cluster.support import documents
 
 QUESTION = SimpleNamespace(most_output=16)

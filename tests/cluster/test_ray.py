@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from batchgen.dispatch import new_run
-from batchgen.io import AnswerStore
-from batchgen.jobfile import load_job
-from batchgen.runner import Options
+from batchgen.job.file import load_job
+from batchgen.pipeline.runner import Options
+from batchgen.store.answers import AnswerStore
 from tests.cluster.support import documents
 from tests.support.jobs import BATCHGEN, obj, require_tool
 
@@ -34,7 +34,7 @@ def nodes():
     """A head with no room for a worker, and two nodes with room for one each."""
     from ray.cluster_utils import Cluster
 
-    from batchgen.integrations.cluster.session import on_loopback
+    from batchgen.cluster.session import on_loopback
 
     with on_loopback():
         small = {"object_store_memory": 100 << 20}

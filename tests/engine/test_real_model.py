@@ -9,8 +9,8 @@ from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import EngineSettings
-from batchgen.job import ModelSpec
-from batchgen.language_model import find_model
+from batchgen.job.spec import ModelSpec
+from batchgen.model.language_model import find_model
 from tests.support.guides import FreeGuide
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]

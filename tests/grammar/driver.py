@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from batchgen.grammar import Answer, AnswerFormat, Constraint, Vocabulary, load_format
-from batchgen.grammar.matchers import byte_matcher
+from batchgen.grammar.decoding.matchers import byte_matcher
 
 CONTROL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
 END = 2

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from batchgen.errors import JobError
-from batchgen.grammar import matchers, states
+from batchgen.grammar.decoding import matchers, states
 from tests.grammar.driver import compiled, drive, hostile, load, obj, small_vocabulary
 from tests.grammar.random_schemas import random_schema
 

@@ -11,7 +11,11 @@ from zoneinfo import ZoneInfo
 
 import pyarrow as pa
 
-from batchgen.io import SLOT_SCHEMA, InputSpec, OutputSpec, StoredAnswer, open_sink, open_source
+from batchgen.io.sinks.opening import open_sink
+from batchgen.io.sources.opening import open_source
+from batchgen.io.specs import InputSpec, OutputSpec
+from batchgen.store.answers import StoredAnswer
+from batchgen.store.worksheet import SLOT_SCHEMA
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import JobError, Unfinished
-from batchgen.io import InputSpec, source_stamp
+from batchgen.io.sources.opening import source_stamp
+from batchgen.io.specs import InputSpec
 from tests.io.support import awkward_table, publish, read, sink, source, start, whole
 
 REVIEWS = {"database": "shop.duckdb", "table": "reviews"}

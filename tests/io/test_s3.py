@@ -14,7 +14,8 @@ import pytest
 from pyarrow import fs
 
 from batchgen.errors import BatchgenError, JobError, Unfinished
-from batchgen.io import InputSpec, source_stamp
+from batchgen.io.sources.opening import source_stamp
+from batchgen.io.specs import InputSpec
 from tests.io.support import ROOT, awkward_table, publish, read, sink, source, start, whole
 
 WEED = shutil.which("weed") or shutil.which("weed", path=ROOT / ".venv" / "tools" / "bin")
@@ -194,7 +195,7 @@ def test_a_folder_that_was_left_half_replaced_is_not_read(server, tmp_path):
 
 def test_a_file_too_large_to_copy_is_refused_and_the_old_one_kept(server, tmp_path, monkeypatch):
     publish(tmp_path, "s3://data/large/a.csv", NEW)
-    monkeypatch.setattr("batchgen.io.remote_sink.LARGEST_COPY", 10)
+    monkeypatch.setattr("batchgen.io.sinks.remote_sink.LARGEST_COPY", 10)
     with pytest.raises(JobError, match="over the 5 GB.*write parts"):
         publish(tmp_path, "s3://data/large/a.csv", OLD)
     assert read(tmp_path, "s3://data/large/a.csv").equals(NEW) and not staged(server, "large")

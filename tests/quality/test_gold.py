@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from batchgen.errors import JobError
-from batchgen.jobfile import load_job
+from batchgen.job.file import load_job
 from batchgen.quality.gold import GoldOptions
 from batchgen.quality.scoring import evaluate
 from batchgen.quality.values import Spelling

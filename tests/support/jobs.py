@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from batchgen.jobfile import load_job
-from batchgen.runner import Options, Run
+from batchgen.job.file import load_job
+from batchgen.pipeline.runner import Options, Run
 from tests.support.scripted import Replier, last_user_turn
 
 ROOT = Path(__file__).parents[2]

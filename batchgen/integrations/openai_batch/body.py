@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from batchgen.integrations.openai_batch.refusal import Refusal
-from batchgen.job import Count
-from batchgen.job_problems import suggest
+from batchgen.job.spec import Count
 from batchgen.prompts.messages import read_turns
+from batchgen.text.suggestions import suggest
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 ANY_OBJECT = {"type": "object"}

@@ -10,10 +10,10 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from batchgen.encoding import sniff_encoding
 from batchgen.errors import JobError
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.io.files import InputFile, local_stamp
+from batchgen.text.encoding import sniff_encoding
 
 MAX_LINE_CHARACTERS = 64 << 20
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined end to end have byte order marks inside

@@ -10,19 +10,19 @@ from pathlib import Path
 import jinja2
 import pyarrow as pa
 
+from batchgen.answering.local import Prompt
 from batchgen.engine.settings import Demand
-from batchgen.fitting import Unfit, fit_text
-from batchgen.generation import Prompt
 from batchgen.grammar.text_formats import FreeText
 from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.lines import Line
 from batchgen.integrations.openai_batch.questions import Questions
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.integrations.openai_batch.requests import SeenIds, body_of, custom_id_of
-from batchgen.io import SLOT_SCHEMA, Worksheet
 from batchgen.io.batches import Spool, spool
-from batchgen.planner import Schedule, Slot
+from batchgen.pipeline.planner import Schedule, Slot
 from batchgen.prompts.tokenizer import as_plain_text
+from batchgen.questions.fitting import Unfit, fit_text
+from batchgen.store.worksheet import SLOT_SCHEMA, Worksheet
 
 # What a response needs besides its answers. `refusal` is JSON: [code, message, param].
 ENTRY_SCHEMA = pa.schema(

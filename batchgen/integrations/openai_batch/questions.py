@@ -9,9 +9,9 @@ from batchgen.grammar import AnswerFormat, load_format
 from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.integrations.openai_batch.stopping import TextUntil
-from batchgen.job import Job, QuestionSpec
-from batchgen.language_model import LanguageModel
-from batchgen.question import Preamble, Question
+from batchgen.job.spec import Job, QuestionSpec
+from batchgen.model.language_model import LanguageModel
+from batchgen.questions.question import Preamble, Question
 
 log = logging.getLogger(__name__)
 

@@ -10,26 +10,28 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from batchgen.asking import Ask, Wording
 from batchgen.errors import JobError
-from batchgen.history import History
 from batchgen.integrations.openai_batch.lines import find_file, read_lines
 from batchgen.integrations.openai_batch.planning import BatchSchedule, Planner
 from batchgen.integrations.openai_batch.questions import Questions
 from batchgen.integrations.openai_batch.requests import choose_model
 from batchgen.integrations.openai_batch.responses import Response, publish, respond
-from batchgen.io import AnswerStore, OutputSpec, Worksheet
-from batchgen.io.file_sink import FileSink
 from batchgen.io.files import InputFile
 from batchgen.io.formats import compression_of, format_of
-from batchgen.io.sinks import BOOKKEEPING
-from batchgen.job_problems import suggest
-from batchgen.jobfile import load_job
-from batchgen.language_model import LanguageModel
-from batchgen.locations import state_folder
-from batchgen.pinning import pin, pinned_model
-from batchgen.runner import TOO_MANY_ERRORS, Options, Run
+from batchgen.io.sinks.file_sink import FileSink
+from batchgen.io.sinks.sink import BOOKKEEPING
+from batchgen.io.specs import OutputSpec
+from batchgen.job.file import load_job
+from batchgen.job.locations import state_folder
+from batchgen.model.language_model import LanguageModel
+from batchgen.model.pinning import pin, pinned_model
+from batchgen.pipeline.history import History
+from batchgen.pipeline.runner import TOO_MANY_ERRORS, Options, Run
+from batchgen.questions.binding import Ask, Wording
+from batchgen.store.answers import AnswerStore
+from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Summary
+from batchgen.text.suggestions import suggest
 from batchgen.version import __version__
 
 log = logging.getLogger(__name__)

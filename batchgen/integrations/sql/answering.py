@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from batchgen.asking import Ask, Row
-from batchgen.calibration import calibrated
-from batchgen.fitting import SKIPPED, Unfit, fit_row
-from batchgen.generation import Prompt
+from batchgen.answering.local import Prompt
 from batchgen.integrations.sql.activity import Activity
+from batchgen.integrations.sql.engine_thread import Order, worker_for
 from batchgen.integrations.sql.interrupts import listening
 from batchgen.integrations.sql.memory import Memory
-from batchgen.integrations.sql.worker import Order, worker_for
-from batchgen.io import AnswerStore, StoredAnswer
-from batchgen.job import Job
-from batchgen.locations import state_folder
-from batchgen.pinning import pin, pinned_model
-from batchgen.saving import Saver
+from batchgen.job.locations import state_folder
+from batchgen.job.spec import Job
+from batchgen.model.pinning import pin, pinned_model
+from batchgen.pipeline.calibration import calibrated
+from batchgen.questions.binding import Ask, Row
+from batchgen.questions.fitting import SKIPPED, Unfit, fit_row
+from batchgen.store.answers import AnswerStore, StoredAnswer
+from batchgen.store.saving import Saver
 
 _POLL_SECONDS = 0.1
 

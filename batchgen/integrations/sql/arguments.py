@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from batchgen.errors import JobError
 from batchgen.io.columns import match_name
-from batchgen.job import Job
+from batchgen.job.spec import Job
 from batchgen.prompts.template import template_variables
 
 

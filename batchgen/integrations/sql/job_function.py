@@ -6,15 +6,15 @@ from dataclasses import fields
 
 import pyarrow as pa
 
-from batchgen.answer_columns import AnswerColumns, first_clash
-from batchgen.asking import advice, bind, load_formats
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering import Answerer
 from batchgen.integrations.sql.arguments import argument_names
 from batchgen.integrations.sql.chunks import read_rows
-from batchgen.io import StoredAnswer
-from batchgen.io.segments import SCHEMA
-from batchgen.job import Job
+from batchgen.job.spec import Job
+from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
+from batchgen.questions.binding import advice, bind, load_formats
+from batchgen.store.answers import StoredAnswer
+from batchgen.store.segments import SCHEMA
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.asking import Ask, Row, bind, load_formats
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering import Answerer, unanswered
 from batchgen.integrations.sql.chunks import read_rows
-from batchgen.io import StoredAnswer
-from batchgen.job import INHERITED, Job, Origin
-from batchgen.job_problems import suggest
+from batchgen.job.spec import INHERITED, Job, Origin
+from batchgen.questions.binding import Ask, Row, bind, load_formats
+from batchgen.store.answers import StoredAnswer
+from batchgen.text.suggestions import suggest
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from batchgen.io import StoredAnswer
+from batchgen.store.answers import StoredAnswer
 
 MEMORY_BYTES = 128 << 20
 _ENTRY_BYTES = 400  # the key, the object and its place in the dictionary

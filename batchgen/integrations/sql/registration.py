@@ -17,8 +17,8 @@ from batchgen.errors import JobError
 from batchgen.integrations.sql.activity import Activity
 from batchgen.integrations.sql.job_function import JobFunction
 from batchgen.integrations.sql.llm_functions import LlmFunctions
-from batchgen.job import Job
-from batchgen.jobfile import load_job
+from batchgen.job.file import load_job
+from batchgen.job.spec import Job
 
 log = logging.getLogger(__name__)
 

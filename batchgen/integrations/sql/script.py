@@ -11,16 +11,18 @@ import duckdb
 import pyarrow as pa
 from duckdb import StatementType
 
-from batchgen.encoding import sniff_encoding
 from batchgen.errors import BatchgenError, JobError
 from batchgen.integrations.sql.activity import Activity
 from batchgen.integrations.sql.registration import register, register_llm
-from batchgen.io import OutputSpec, Sink, open_sink
 from batchgen.io.batches import Spool
-from batchgen.io.database_source import copy_rows
 from batchgen.io.duck import Session, connect, local_database
-from batchgen.io.listing import missing_file
-from batchgen.jobfile import load_job
+from batchgen.io.sinks.opening import open_sink
+from batchgen.io.sinks.sink import Sink
+from batchgen.io.sources.database_source import copy_rows
+from batchgen.io.sources.listing import missing_file
+from batchgen.io.specs import OutputSpec
+from batchgen.job.file import load_job
+from batchgen.text.encoding import sniff_encoding
 from batchgen.version import __version__
 
 _JOB = re.compile(r"\s*(\w+)\s*(?:\(([^=]*)\))?\s*=(.+)")

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from markupsafe import Markup
 
-from batchgen.answer_columns import STATUSES
-from batchgen.durations import show_duration
 from batchgen.errors import JobError
-from batchgen.history import History
 from batchgen.io.disk import replacing, writing
 from batchgen.io.duck import Session, connect
 from batchgen.io.remote import is_remote
-from batchgen.job import Job
+from batchgen.job.spec import Job
+from batchgen.pipeline.answer_columns import STATUSES
+from batchgen.pipeline.history import History
+from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.quality.fields import AnswerField
 from batchgen.quality.gold import Gold, GoldOptions, NoGold, find_gold
 from batchgen.quality.report import rows
@@ -28,8 +28,8 @@ from batchgen.quality.report.distributions import distributions
 from batchgen.quality.report.effort import effort
 from batchgen.quality.scoring import Evaluation, score
 from batchgen.quality.tables import Column, Output, as_text
+from batchgen.text.durations import show_duration
 from batchgen.version import __version__
-from batchgen.workspace import Workspace, inspect_workspace
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The Answerer, which turns prompts into finished answers, and the one that uses this machine."""

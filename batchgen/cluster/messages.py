@@ -1,0 +1,74 @@
+"""What the driver and its workers say to each other, and the means by which they say it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from batchgen.store.answers import StoredAnswer
+from batchgen.summary import Usage
+
+
+class Row(NamedTuple):
+    """A prompt, with its question by number."""
+
+    key: bytes
+    question: int
+    text: str
+    sample: int
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Unit:
+    rows: Sequence[Row]
+    parcel: object | None = None  # names the rows' KV pages in the object store
+
+
+@dataclass(frozen=True)
+class Place:
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Loaded:
+    kernels: str
+    precision: str
+    max_sequences: int
+    max_batch_tokens: int
+    cache_bytes_per_token: int  # 0 unless its pages travel
+
+
+@dataclass
+class Report:
+    """What a worker did in one call."""
+
+    usage: Usage = field(default_factory=Usage)
+    answers: list[StoredAnswer] = field(default_factory=list)
+    recalled: list[bytes] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    waiting: int = 0  # rows that it holds and has not begun
+    unopened: int = 0  # parcels that it holds and has not emptied
+    parcel: object | None = None
+    pages: int = 0  # sent or received
+    seconds: float = 0.0
+
+
+class WorkerLost(Exception):
+    """A worker died, or is in no state to go on."""
+
+
+class Backend(Protocol):
+    """Processes that each hold a `Worker`, and run the calls made to it in order."""
+
+    def spawn(self) -> Any: ...
+
+    def call(self, process: Any, method: str, *arguments: object) -> Hashable: ...
+
+    def finished(self, calls: Sequence[Hashable], timeout: float) -> Sequence[Hashable]:
+        """Waits for at least one, or for the timeout."""
+
+    def result(self, call: Hashable) -> Any:
+        """Raises the worker's JobError, and WorkerLost for any other failure."""
+
+    def kill(self, process: Any) -> None: ...

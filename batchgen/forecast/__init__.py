@@ -1,5 +1,0 @@
-"""`batchgen plan`: checks a job, counts its work, and can predict how long it will take."""
-
-from batchgen.forecast.plan import Plan, make_plan
-
-__all__ = ["Plan", "make_plan"]

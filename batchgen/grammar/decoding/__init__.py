@@ -1,0 +1,1 @@
+"""Token masks for any grammar, and one answer's way through them."""

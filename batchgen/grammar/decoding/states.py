@@ -1,0 +1,154 @@
+"""The places that answers have reached in a grammar, kept so that later rows find their masks ready.
+
+Two answers are in the same place when their texts have the same summary. The graph is thus a finite
+automaton over tokens, built as rows walk it. An answer that has no summary goes on alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from llguidance import LLMatcher
+
+from batchgen.grammar.answer import Language, Summary
+from batchgen.grammar.decoding.matchers import failure
+from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
+from batchgen.grammar.limits import MAX_CACHE_BYTES
+
+# Rough sizes, which only decide when the graph is emptied.
+_STATE_BYTES = 4_000
+_STATE_BYTES_PER_TOKEN = 200
+_EDGE_BYTES = 150
+
+
+class Stuck(Exception):
+    """The grammar cannot go on with this answer."""
+
+
+@dataclass(eq=False, slots=True)
+class State:
+    """Shared by many answers if it has a summary. Otherwise one answer owns it, and its matcher."""
+
+    matcher: LLMatcher
+    summary: Summary | None
+    build: int
+    is_final: bool
+    mask: Mask | None = None
+    # By token, or by minus the count of characters where any plain text of that length does the same.
+    edges: dict[int, "Step"] = field(default_factory=dict)
+
+    def for_another_answer(self) -> "State":
+        """An owned matcher moves on with its answer, so a second answer needs a copy."""
+        return self if self.summary else replace(self, matcher=self.matcher.deep_copy())
+
+
+Step = tuple[Sequence[int], State]  # the tokens that are forced next, and the state after them
+
+
+class StateGraph:
+    """Each method takes all the answer's `tokens` before the state, and may raise Stuck."""
+
+    def __init__(self, language: Language, vocabulary: Vocabulary) -> None:
+        self._language = language
+        self._vocabulary = vocabulary
+        self._builds = 0
+        self._states: dict[tuple[Summary, int | None], State] = {}
+        self._masks: dict[bytes, Mask] = {}
+        self._bytes = 0
+        self._rebuild()
+
+    def mask(self, state: State, tokens: Sequence[int]) -> Mask:
+        mask = self._vocabulary.allowed(state.matcher)
+        if state.matcher.is_error():
+            mask = self._vocabulary.allowed(self._revive(state, tokens))
+            _check(state.matcher)
+        if self._language.has_vetoes:
+            decode = self._vocabulary.decode
+            if veto := self._language.veto(state.summary.text if state.summary else decode(tokens)):
+                kept = [token for token in self._vocabulary.tokens_in(mask) if not veto(decode([token]))]
+                mask = self._vocabulary.mask_of(kept)
+        if not mask.any():
+            raise Stuck("no token fits here")
+        if state.summary:
+            if (data := mask.tobytes()) not in self._masks:
+                self._bytes += 2 * len(data)
+                mask.flags.writeable = False
+            mask = self._masks.setdefault(data, mask)
+        state.mask = mask
+        return mask
+
+    def follow(self, state: State, token: int, tokens: Sequence[int]) -> Step:
+        """Where a token leads, when `state.edges` does not list it."""
+        if state.summary is None:
+            return self._advance(state, token, tokens, None)
+        length = self._vocabulary.plain_length(token) if state.summary.in_plain_text else 0
+        if length and (step := state.edges.get(-length)):
+            return step
+        if self._bytes > MAX_CACHE_BYTES:
+            self._forget()
+        summary = self._language.summarise(state.summary.text + self._vocabulary.decode([token]))
+        if summary and (known := self._states.get((summary, None))):
+            step = (), known
+        else:
+            step = self._advance(state, token, tokens, summary)
+        if (reached := step[1].summary) is not None:
+            is_general = length and not step[0] and (reached, None) in self._states
+            state.edges[-length if is_general else token] = step
+            self._bytes += _EDGE_BYTES
+        return step
+
+    def _advance(self, state: State, token: int, tokens: Sequence[int], summary: Summary | None) -> Step:
+        matcher = state.matcher.deep_copy() if state.summary else state.matcher
+        forced, has_forced_bytes = self._consume(matcher, [token])
+        if matcher.is_error():
+            matcher = self._revive(state, tokens).deep_copy()
+            forced, has_forced_bytes = self._consume(matcher, [token])
+            _check(matcher)
+        if summary and forced:
+            summary = self._language.summarise(summary.text + self._vocabulary.decode(forced))
+        if summary is None:
+            return forced, State(matcher, None, state.build, matcher.is_stopped())
+        # How forced bytes are split into tokens depends on the token before them.
+        key = (summary, (forced or [token])[-1] if has_forced_bytes else None)
+        if key not in self._states:
+            self._states[key] = State(matcher, summary, state.build, matcher.is_stopped())
+            self._bytes += _STATE_BYTES + _STATE_BYTES_PER_TOKEN * len(tokens)
+        return forced, self._states[key]
+
+    def _consume(self, matcher: LLMatcher, chosen: list[int]) -> tuple[list[int], bool]:
+        """The tokens forced after `chosen`, and whether bytes too few for a token are forced after those."""
+        matcher.consume_tokens(chosen)
+        if forced := self._vocabulary.forced(matcher):
+            matcher.consume_tokens(forced)
+        return forced, bool(matcher.compute_ff_bytes())
+
+    def _revive(self, state: State, tokens: Sequence[int]) -> LLMatcher:
+        """Copies of a matcher share one lexer, which grows with every row and fails for good when full."""
+        if state.build == self._builds:
+            self._rebuild()
+        state.matcher, state.build = self._root.deep_copy(), self._builds
+        state.matcher.consume_tokens(list(tokens))
+        return state.matcher
+
+    def _rebuild(self) -> None:
+        self._builds += 1
+        self._root = self._vocabulary.matcher(self._language.lark)
+        matcher = self._root.deep_copy()
+        opening, _ = self._consume(matcher, [])
+        _check(matcher)
+        # Every answer starts here, so this state is shared even when its text is too long to summarise.
+        text = self._vocabulary.decode(opening)
+        summary = self._language.summarise(text) or Summary(text)
+        self.start = tuple(opening), State(matcher, summary, self._builds, matcher.is_stopped())
+        self._forget()
+
+    def _forget(self) -> None:
+        for state in (self.start[1], *self._states.values()):
+            state.edges.clear()
+        self._states.clear()
+        self._masks.clear()
+        self._bytes = 0
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise Stuck(failure(matcher))

@@ -1,0 +1,226 @@
+"""The Arrow type of each node, and how a parsed JSON value becomes a value of that type."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.errors import JobError
+from batchgen.grammar.limits import MAX_ARROW_DEPTH, MAX_ARROW_FIELDS
+from batchgen.grammar.schema.arrow_names import named_type
+from batchgen.grammar.schema.numbers import INT64, Numbers
+from batchgen.grammar.schema.shapes import (
+    Array,
+    Constants,
+    Node,
+    Object,
+    Shape,
+    Text,
+    children,
+    reachable,
+    to_json,
+)
+from batchgen.text.digits import Written
+
+Convert = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Column:
+    """`convert` is None where Arrow takes the value as it is. It never sees None, and may raise."""
+
+    type: pa.DataType
+    convert: Convert | None = None
+
+    def value(self, parsed: Any) -> Any:
+        return parsed if parsed is None or self.convert is None else self.convert(parsed)
+
+
+def _timestamp(text: str) -> datetime:
+    return datetime.fromisoformat(text).astimezone(UTC)
+
+
+def _time(text: str) -> time:
+    return _timestamp(f"2000-01-02T{text}").time()
+
+
+_JSON = Column(pa.string(), to_json)
+_FLOAT = Column(pa.float64(), float)
+_PLAIN = {"string": Column(pa.string()), "boolean": Column(pa.bool_()), "integer": Column(pa.int64())}
+_FORMATS = {
+    "date": Column(pa.date32(), date.fromisoformat),
+    "time": Column(pa.time64("us"), _time),
+    "date-time": Column(pa.timestamp("us", "UTC"), _timestamp),
+}
+
+
+class Columns:
+    """One column for each top-level property, or a single `result`."""
+
+    def __init__(self, root: Node) -> None:
+        self.has_decimals = False
+        self._recursive = _on_cycles(root)
+        self._count = 0
+        members = None if root.arrow else self._members([root])
+        self.is_record = members is not None
+        named = {name: self._column(nodes, 1) for name, nodes in (members or {"result": [root]}).items()}
+        self._columns = named
+        self.fields = tuple(pa.field(name, column.type) for name, column in named.items())
+
+    def parse(self, text: str) -> Any:
+        return json.loads(text, parse_float=Written) if self.has_decimals else json.loads(text)
+
+    def check(self, value: Any) -> None:
+        """Raises ValueError or ArithmeticError for a value that its column cannot hold."""
+        for name, column in self._columns.items():
+            if column.convert and value is not None:
+                column.value(value.get(name) if self.is_record else value)
+
+    def arrays(self, texts: Sequence[str | None]) -> list[pa.Array]:
+        rows = self.parse("[" + ",".join("null" if text is None else text for text in texts) + "]")
+        arrays = []
+        for name, column in self._columns.items():
+            values = [row.get(name) if row else None for row in rows] if self.is_record else rows
+            arrays.append(
+                pa.array(list(map(column.value, values)) if column.convert else values, column.type)
+            )
+        return arrays
+
+    def _members(self, nodes: Sequence[Node]) -> dict[str, list[Node]] | None:
+        """The properties, when the nodes' values are all one kind of object with only listed keys."""
+        members: dict[str, list[Node]] = {}
+        for node in nodes:
+            shapes = _not_null(node)
+            if len(shapes) > 1 and not node.is_record:
+                return None
+            for shape in shapes:
+                if not isinstance(shape, Object) or shape.extras:
+                    return None
+                for each in shape.properties:
+                    members.setdefault(each.name, []).append(each.node)
+        return members or None
+
+    def _column(self, nodes: Sequence[Node], depth: int) -> Column:
+        nodes = list(dict.fromkeys(nodes))
+        self._count += 1
+        if self._count > MAX_ARROW_FIELDS:
+            raise JobError(
+                f"schema: near {nodes[0].pointer}, the columns pass the limit of {MAX_ARROW_FIELDS:,} "
+                "nested fields. Add `x-arrow: json` to a large property, or use fewer `$ref`"
+            )
+        shapes = [shape for node in nodes for shape in _not_null(node)]
+        kinds = {kind for shape in shapes for kind in _kinds(shape)}
+        if named := next((node for node in nodes if node.arrow), None):
+            return self._named(named, kinds)
+        if kinds <= {"string", *_FORMATS}:
+            return _FORMATS.get(kinds.pop(), _PLAIN["string"]) if len(kinds) == 1 else _PLAIN["string"]
+        if kinds in ({"boolean"}, {"integer"}):
+            return _PLAIN[kinds.pop()]
+        if kinds <= {"integer", "number"}:
+            return _FLOAT
+        if depth > MAX_ARROW_DEPTH or self._recursive.intersection(nodes):
+            return _JSON
+        if kinds == {"array"}:
+            return self._list([shape for shape in shapes if isinstance(shape, Array)], depth)
+        if kinds == {"object"} and (members := self._members(nodes)):
+            return _struct({name: self._column(inner, depth + 1) for name, inner in members.items()})
+        return _JSON
+
+    def _list(self, shapes: Sequence[Array], depth: int) -> Column:
+        nodes = [node for shape in shapes for node in (*shape.first, shape.rest) if node]
+        item = self._column(nodes, depth + 1) if nodes else _JSON
+        if item is _JSON and (not nodes or any(shape.first for shape in shapes)):
+            return _JSON
+        return Column(pa.list_(item.type), item.convert and (lambda items: list(map(item.value, items))))
+
+    def _named(self, node: Node, kinds: set[str]) -> Column:
+        arrow_type = named_type(node.arrow)
+        assert arrow_type is not None
+        numeric = {"integer", "number"}
+        if node.arrow == "json":
+            return _JSON
+        if pa.types.is_decimal(arrow_type) and kinds <= {*numeric, "string"}:
+            self.has_decimals = True
+            return Column(arrow_type, _fitting(arrow_type, lambda v: Decimal(getattr(v, "text", str(v)))))
+        if pa.types.is_integer(arrow_type) and kinds <= {"integer"}:
+            return Column(arrow_type, _fitting(arrow_type, int))
+        if pa.types.is_floating(arrow_type) and kinds <= numeric:
+            return Column(arrow_type, float)
+        if node.arrow in ("string", "large_string"):
+            return Column(arrow_type, None if kinds <= {"string", *_FORMATS} else _JSON.convert)
+        for kind, column in (*_FORMATS.items(), ("boolean", _PLAIN["boolean"])):
+            if column.type == arrow_type and kinds <= {kind}:
+                return column
+        raise JobError(
+            f"schema: `x-arrow` at {node.pointer} names {node.arrow}, which cannot hold a value of type "
+            f"{' or '.join(sorted(kinds))}. Change it, or the property's `type`"
+        )
+
+
+def _fitting(arrow_type: pa.DataType, convert: Convert) -> Convert:
+    # The grammar keeps to the type's range, but the values of an `enum` are as their author wrote them.
+    def checked(value: Any) -> Any:
+        pa.scalar(converted := convert(value), arrow_type)
+        return converted
+
+    return checked
+
+
+def _struct(members: dict[str, Column]) -> Column:
+    def convert(value: dict[str, Any]) -> dict[str, Any]:
+        return {name: column.value(value.get(name)) for name, column in members.items()}
+
+    arrow_type = pa.struct([(name, column.type) for name, column in members.items()])
+    return Column(arrow_type, convert if any(column.convert for column in members.values()) else None)
+
+
+def _not_null(node: Node) -> list[Shape]:
+    return [shape for shape in node.shapes if shape != Constants(("null",))]
+
+
+def _kinds(shape: Shape) -> set[str]:
+    if isinstance(shape, Constants):
+        return {_kind_of(json.loads(text)) for text in shape.texts if text != "null"}
+    if isinstance(shape, Text):
+        return {shape.format if shape.format in _FORMATS else "string"}
+    if isinstance(shape, Numbers):
+        return {"integer" if shape.integer else "number"}
+    return {"array" if isinstance(shape, Array) else "object"}
+
+
+def _kind_of(value: Any) -> str:
+    if type(value) is int:
+        return "integer" if INT64[0] <= value <= INT64[1] else "huge integer"
+    return {str: "string", bool: "boolean", float: "number"}.get(type(value), "listed array or object")
+
+
+def _on_cycles(root: Node) -> set[Node]:
+    """The nodes that can contain themselves, by Kosaraju's two passes."""
+    edges = {node: list(dict.fromkeys(children(node))) for node in reachable(root)}
+    finished, seen, stack = [], {root}, [(root, iter(edges[root]))]
+    while stack:
+        if (child := next(stack[-1][1], None)) is None:
+            finished.append(stack.pop()[0])
+        elif child not in seen:
+            seen.add(child)
+            stack.append((child, iter(edges[child])))
+    parents: dict[Node, list[Node]] = {node: [] for node in edges}
+    for node, targets in edges.items():
+        for target in targets:
+            parents[target].append(node)
+    recursive: set[Node] = set()
+    for node in reversed(finished):
+        if node not in seen:
+            continue
+        seen.remove(node)
+        component = [node]
+        for member in component:
+            component += (found := [parent for parent in parents[member] if parent in seen])
+            seen.difference_update(found)
+        if len(component) > 1 or node in edges[node]:
+            recursive.update(component)
+    return recursive

@@ -1,0 +1,172 @@
+"""Answers that are JSON documents valid under a schema."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import date, time
+from decimal import Decimal
+from typing import Any
+
+import jsonschema_rs
+import pyarrow as pa
+
+from batchgen.errors import JobError
+from batchgen.grammar.answer import Closed, OpenLabels, Summary, Veto
+from batchgen.grammar.answer_format import AnswerFormat
+from batchgen.grammar.json_answers.budget import usual_tokens
+from batchgen.grammar.json_answers.closing import close_json
+from batchgen.grammar.json_answers.columns import Columns
+from batchgen.grammar.json_answers.description import describe_schema
+from batchgen.grammar.json_answers.filler import settle
+from batchgen.grammar.json_answers.lark import write_lark
+from batchgen.grammar.json_answers.open_labels import open_json_labels
+from batchgen.grammar.json_answers.partial import Partial, is_too_deep, read_partial
+from batchgen.grammar.json_answers.prefixes import summarise_json
+from batchgen.grammar.json_answers.unique import repeat_veto, unique_arrays, without_repeats
+from batchgen.grammar.limits import MAX_ANSWER_DEPTH
+from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.numbers import Numbers
+from batchgen.grammar.schema.reader import read_schema
+from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, reachable, shape_admits, to_json
+from batchgen.grammar.schema.strings import TooIntricate
+from batchgen.text.digits import Written
+
+
+class JsonFormat(AnswerFormat):
+    def __init__(self, schema: object) -> None:
+        document = Document(schema)
+        self._root = root = read_schema(document)
+        self._validator = document.validator(document.root)
+        settle(root)
+        self._columns = Columns(root)
+        self._set_grammar("schema", write_lark(root), to_json(document.source))
+        self.json_schema = document.source
+        self.warnings = document.warnings()
+        self.fields, self.is_record = self._columns.fields, self._columns.is_record
+        self.labels = _labels(root)
+        self._unique = unique_arrays(root)
+        self.has_vetoes = any(shape.unique_labels for shape in self._unique)
+        self.usual_tokens = usual_tokens(root)
+        self.shortest = (Closed(root.shortest or "", tuple(field.name for field in self.fields)),)
+
+    def describe(self) -> str:
+        return describe_schema(self._root)
+
+    def render_example(self, value: object) -> str:
+        try:
+            value = json.loads(json.dumps(value, default=_as_json, allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise JobError(f"the output cannot be written as JSON: {error}") from error
+        if problem := self.problem(to_json(value)):
+            raise JobError(problem.replace("the answer", "the output", 1))
+        return to_json(_in_order(self._root, value, ""))
+
+    def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
+        return self._columns.arrays(texts)
+
+    def summarise(self, prefix: bytes) -> Summary | None:
+        return summarise_json(self._root, prefix)
+
+    def open_labels(self, prefix: bytes) -> OpenLabels | None:
+        return open_json_labels(self._root, prefix)
+
+    def veto(self, prefix: bytes) -> Veto | None:
+        return repeat_veto(self._root, prefix)
+
+    def close(self, prefix: str) -> Closed | None:
+        partial = read_partial(prefix)
+        text = close_json(self._root, partial)
+        return None if text is None else Closed(self.tidy(text), self._filled(partial, text))
+
+    def tidy(self, text: str) -> str:
+        if not self._unique or is_too_deep(text):
+            return text
+        value = json.loads(text, parse_float=Written)
+        if self._validator.is_valid(json.loads(text)):
+            return text
+        with suppress(TooIntricate):
+            return _as_written(without_repeats(self._root, value))
+        return text
+
+    def problem(self, text: str) -> str | None:
+        if is_too_deep(text):
+            return f"the answer is nested deeper than the limit of {MAX_ANSWER_DEPTH}"
+        try:
+            value = json.loads(text)
+            self._validator.validate(value)
+            self._columns.check(self._columns.parse(text) if self._columns.has_decimals else value)
+        except jsonschema_rs.ValidationError as error:
+            where = "".join(f"/{step}" for step in error.instance_path)
+            rule = "#" + "".join(f"/{step}" for step in error.schema_path)
+            return f"the answer fails the schema's {rule}{where and ' at '}{where}: {error.message[:200]}"
+        except (ValueError, ArithmeticError) as error:
+            return f"the answer does not fit its column: {error}"
+        return None
+
+    def _filled(self, partial: Partial, closed: str) -> tuple[str, ...]:
+        """The fields that the model had neither finished nor passed over."""
+        names = [field.name for field in self.fields]
+        if not self._columns.is_record or not partial.frames:
+            return tuple(names)
+        frame = partial.frames[0]
+        written = [json.loads(key) for key in frame.keys]
+        finished = written[: len(frame.items)]
+        value = json.loads(closed)
+        reached = max((names.index(name) for name in written if name in names), default=0)
+        return tuple(
+            name
+            for index, name in enumerate(names)
+            if name not in finished and (index >= reached or name in value)
+        )
+
+
+def _as_written(value: Any) -> str:
+    """JSON in which each number keeps all its digits."""
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_written, value)) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(name)}: {_as_written(item)}" for name, item in value.items()) + "}"
+    return value.text if isinstance(value, Written) else to_json(value)
+
+
+def _labels(root: Node) -> tuple[str, ...]:
+    """The strings that the model has to choose among. A lone constant is no choice."""
+    lists = (shape.texts for node in reachable(root) for shape in node.shapes if isinstance(shape, Constants))
+    texts = dict.fromkeys(text for texts in lists if len(texts) > 1 for text in texts)
+    return tuple(json.loads(text) for text in texts if text.startswith('"'))
+
+
+def _as_json(value: Any) -> object:
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, Decimal):
+        return float(value)
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
+
+
+def _in_order(node: Node | None, value: Any, where: str) -> Any:
+    """A valid value with its keys in the schema's order, and its whole numbers as the grammar has them."""
+    shapes = sorted(node.shapes if node else (), key=lambda shape: not shape_admits(shape, value))
+    for shape in shapes:
+        if isinstance(shape, Array) and isinstance(value, list):
+            return [
+                _in_order(shape.item(index), item, f"{where}/{index}") for index, item in enumerate(value)
+            ]
+        if isinstance(shape, Object) and isinstance(value, dict):
+            listed = [each.name for each in shape.properties if each.name in value]
+            for name in value:
+                if shape.member(name) is None:
+                    raise JobError(
+                        f"the output has {where}/{name}, which the schema does not list. Remove it"
+                    )
+            return {
+                name: _in_order(shape.member(name), value[name], f"{where}/{name}")
+                for name in dict.fromkeys([*listed, *value])
+            }
+        if isinstance(value, float) and isinstance(shape, Numbers) and shape.integer and value.is_integer():
+            return int(value)
+        if shape_admits(shape, value):
+            break
+    return value

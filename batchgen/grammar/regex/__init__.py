@@ -1,0 +1,1 @@
+"""Regular expressions, as trees over sets of characters."""

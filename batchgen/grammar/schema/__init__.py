@@ -1,0 +1,1 @@
+"""Reads a JSON Schema: `document` -> `clauses` -> `reader` -> `shapes`."""

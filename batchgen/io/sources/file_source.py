@@ -1,0 +1,201 @@
+"""Any number of files as one table, with the union of their columns."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from batchgen.errors import BatchgenError, JobError
+from batchgen.io.batches import bounded, first_rows, only_rows
+from batchgen.io.columns import match_name, pair_names
+from batchgen.io.files import InputFile
+from batchgen.io.formats import DATABASE_SUFFIXES, format_of, suffix_of
+from batchgen.io.sources.casts import cast, parse_types, retyped
+from batchgen.io.sources.listing import Listing
+from batchgen.io.sources.partitions import narrowed, partition_columns
+from batchgen.io.sources.source import Source
+from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, InputFormat, InputSpec
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = {
+    "parquet": (),
+    "arrow": (),
+    "csv": ("encoding", *CSV_OPTIONS),
+    "tsv": ("encoding", *CSV_OPTIONS),
+    "json": ("encoding", *JSON_OPTIONS),
+    "jsonl": ("encoding", *JSON_OPTIONS),
+}
+_TITLES = {"parquet": "Parquet", "arrow": "Arrow", "jsonl": "JSON Lines"}
+
+
+@dataclass(frozen=True)
+class _Part:
+    file: InputFile
+    format: InputFormat
+    table: Source
+    names: Mapping[str, str]
+    """The file's own name for each of the whole table's columns that it has."""
+
+
+class FileSource:
+    def __init__(self, listing: Listing, spec: InputSpec, scratch: Path, limit: int | None) -> None:
+        self._limit = limit
+        self._parts: list[_Part] = []
+        types = parse_types(spec.types)
+        fields: dict[str, pa.Field] = {}
+        for file in listing.files:
+            format_ = _format(file, spec)
+            with _reading(file, format_):
+                table = _open(
+                    file, format_, spec, scratch, limit if limit != 0 else 1, alone=listing.kind == "file"
+                )
+            if not table.schema.names:
+                log.warning("%s is empty: it has no columns.", file.name)
+            names = pair_names(list(fields), table.schema.names)
+            own = retyped(table.schema, types)
+            for name, stored in names.items():
+                fields[name] = self._widened(fields.get(name), own.field(stored), file)
+            self._parts.append(_Part(file, format_, table, names))
+        self._from_path = _path_columns(listing.files, spec, types, fields)
+        for name, field in fields.items():
+            if any(name not in part.names for part in self._parts):
+                fields[name] = field.with_nullable(True)
+        added = [(name, values.type) for name, values in self._from_path.items() if name not in fields]
+        self.schema = pa.schema([*fields.values(), *added])
+        for name in types:
+            if fields and match_name(self.schema.names, name) is None:
+                raise JobError(f"`types` names {name!r}, but the columns are {', '.join(self.schema.names)}.")
+        self._check_casts()
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        schema = pa.schema(map(self.schema.field, columns))
+        left = self._limit
+        for index, part in enumerate(self._parts):
+            if left == 0:
+                return
+            part.file.check_unchanged()
+            wanted = [part.names[name] for name in dict.fromkeys(columns) if name in part.names]
+            done = 0
+            with _reading(part.file, part.format):
+                for batch in first_rows(bounded(part.table.batches(wanted)), left):
+                    yield self._widen(batch, schema, index, done)
+                    done += batch.num_rows
+            left = None if left is None else left - done
+
+    def _check_casts(self) -> None:
+        """A value that does not fit its column's type must not wait for the output to be written."""
+        changed = {
+            name
+            for part in self._parts
+            for name, stored in part.names.items()
+            if part.table.schema.field(stored).type != self.schema.field(name).type
+        }
+        for _ in self.batches(sorted(changed)) if changed else ():
+            pass
+
+    def _widen(self, batch: pa.RecordBatch, schema: pa.Schema, index: int, before: int) -> pa.RecordBatch:
+        part = self._parts[index]
+
+        def column(field: pa.Field) -> pa.Array:
+            if field.name in part.names:
+                values = batch[part.names[field.name]]
+            elif field.name in self._from_path:
+                values = pa.repeat(self._from_path[field.name][index], batch.num_rows)
+            else:
+                return pa.nulls(batch.num_rows, field.type)
+            return cast(
+                values, field.type, field.name, lambda row: f"{part.file.name}, row {before + row + 1}"
+            )
+
+        if not schema.names:
+            return only_rows(batch.num_rows)
+        return pa.RecordBatch.from_arrays([column(field) for field in schema], schema=schema)
+
+    def _widened(self, known: pa.Field | None, field: pa.Field, file: InputFile) -> pa.Field:
+        """A field that holds the values of both."""
+        if known is None or known.equals(field):
+            return field if known is None else known
+        pair = [known, field.with_name(known.name)]
+        if pa.types.is_dictionary(known.type) != pa.types.is_dictionary(field.type):
+            pair = [f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in pair]
+        try:
+            return pa.unify_schemas([pa.schema([f]) for f in pair], promote_options="permissive")[0]
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            other = next(part.file for part in self._parts if known.name in part.names)
+            raise JobError(
+                f"The column {known.name!r} is {known.type} in {other.name} but {field.type} in {file.name}."
+                f" Give it one type, for example with `types: {{{known.name}: string}}`."
+            ) from error
+
+
+@contextmanager
+def _reading(file: InputFile, format_: InputFormat) -> Iterator[None]:
+    """A file that is being rewritten fails in arbitrary ways, so a change is reported ahead of them."""
+    try:
+        yield
+    except BatchgenError:
+        file.check_unchanged()
+        raise
+    except (OSError, pa.ArrowException) as error:
+        file.check_unchanged()
+        raise file.failure(error, _TITLES.get(format_, format_.upper())) from error
+    file.check_unchanged()
+
+
+def _format(file: InputFile, spec: InputSpec) -> InputFormat:
+    format_ = spec.format or format_of(file.path)
+    if format_ is None:
+        suffix = suffix_of(file.path)
+        if suffix in DATABASE_SUFFIXES:
+            raise JobError(
+                f"{file.name} is a database. Write `input: {{database: {file.shown}, table: NAME}}`."
+            )
+        if suffix in (".xlsx", ".xls", ".ods"):
+            raise JobError(f"{file.name} is a spreadsheet. Save the sheet as CSV, and name that file.")
+        raise JobError(
+            f"The name of {file.name} does not tell its format."
+            f" Write `input: {{path: {spec.path}, format: F}}`, where F is one of {', '.join(_OPTIONS)}."
+        )
+    for option in spec.changed(("encoding", *CSV_OPTIONS, *JSON_OPTIONS)):
+        if option not in _OPTIONS[format_]:
+            raise JobError(f"`{option}` does not apply to {file.name}, which is {format_}. Remove it.")
+    return format_
+
+
+def _open(
+    file: InputFile, format_: InputFormat, spec: InputSpec, scratch: Path, limit: int | None, *, alone: bool
+) -> Source:
+    if format_ in ("csv", "tsv"):
+        from batchgen.io.sources.delimited import read_delimited
+
+        return read_delimited(file, spec, scratch, limit, tabs=format_ == "tsv")
+    if format_ in ("json", "jsonl"):
+        from batchgen.io.sources.json_table import read_json_table
+
+        return read_json_table(file, spec, scratch, limit, is_document=format_ == "json", alone=alone)
+    from batchgen.io.sources.columnar import ArrowTable, ParquetTable
+
+    return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)
+
+
+def _path_columns(
+    files: Sequence[InputFile],
+    spec: InputSpec,
+    types: Mapping[str, pa.DataType],
+    stored: Mapping[str, pa.Field],
+) -> dict[str, pa.Array]:
+    columns = partition_columns(files) if spec.hive else {}
+    for name, values in columns.items():
+        if asked := match_name(list(types), name):
+            columns[name] = cast(values, types[asked], name, lambda row: files[row].name)
+        elif name not in stored:
+            columns[name] = narrowed(values)
+    if spec.filename in stored or spec.filename in columns:
+        raise JobError(f"`filename`: the input already has a column {spec.filename!r}. Choose another name.")
+    if spec.filename:
+        columns[spec.filename] = pa.array([file.shown for file in files], pa.string())
+    return columns

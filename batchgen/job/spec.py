@@ -1,0 +1,248 @@
+"""A job as one validated, frozen value. docs/jobs.md describes each key."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from batchgen.engine.settings import DType, EngineSettings, Precision
+from batchgen.errors import JobError
+from batchgen.io.specs import InputSpec, OutputSpec
+from batchgen.job.problems import explain
+from batchgen.text.yamlfile import Document, Location
+
+ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
+INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}")
+    return value
+
+
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _name_of(value: object) -> str:
+    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else str(value)
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a job came from: the base of its relative paths, and the place that messages point to."""
+
+    base: Path = field(default_factory=Path.cwd)
+    file: Path | None = None
+    document: Document | None = None
+    overridden: frozenset[Location] = frozenset()
+
+    def where(self, location: Location) -> str:
+        if any(location[: len(keys)] == keys for keys in self.overridden):
+            return "command line"
+        line = self.document.line(location) if self.document else None
+        return f"{self.file or 'job'}, line {line}" if line else str(self.file or "job")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class ModelSpec(Section):
+    name: PathText
+    revision: str | None = None
+    dtype: DType = "auto"
+    quantize: Literal["int8"] | None = None
+    adapter: PathText | None = None
+    trust_remote_code: bool = False
+    long_context: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        return f"{self.dtype} {self.quantize}" if self.quantize else self.dtype
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: object) -> object:
+        return {"name": value} if isinstance(value, str | Path) else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _short_names(cls, value: object) -> object:
+        return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(value), value)
+
+
+class ClusterSpec(Section):
+    address: str | None = None
+    workers: Count | None = None
+    prefill_workers: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0)
+
+
+class Example(Section):
+    input: dict[str, Any]
+    output: Any
+
+
+class QuestionSpec(Section):
+    """What to ask and how to answer: a whole job's one question, or one of its `questions`."""
+
+    prompt: str | None = None
+    schema_: Any = Field(default=None, alias="schema")
+    choices: tuple[Any, ...] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    max_tokens: Count | None = None
+    thinking: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0)
+    temperature: float = Field(default=0.0, ge=0)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: Count | None = None
+    seed: int = 0
+    confidence: bool = False
+    calibrate: bool = False
+
+    @property
+    def forms(self) -> dict[str, Any]:
+        given = zip(ANSWER_FORMS, (self.schema_, self.choices, self.regex, self.grammar), strict=True)
+        return {name: value for name, value in given if value is not None}
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if len(self.forms) > 1:
+            raise ValueError(
+                f"{' and '.join(f'`{name}`' for name in self.forms)} exclude each other. Keep one"
+            )
+        return self
+
+
+class Job(QuestionSpec):
+    model: ModelSpec
+    input: InputSpec | None = None
+    output: OutputSpec | None = None
+    key: str | None = None
+    system: str | None = None
+    examples: tuple[Example, ...] = ()
+    messages: str | None = None
+    chat: bool = True
+    questions: dict[str, QuestionSpec] | None = Field(default=None, min_length=1)
+    samples: Count | None = None
+    on_overflow: Literal["error", "truncate"] = "error"
+    max_error_rate: float = Field(default=0.05, ge=0, le=1)
+    keep: dict[str, str] | None = None
+    prefix: str = ""
+    params: dict[str, Any] = {}
+    state: PathText | None = None
+    engine: EngineSettings = EngineSettings()
+    cluster: ClusterSpec | None = None
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    if not TYPE_CHECKING:  # so that type checkers keep the signature that the fields give
+
+        def __init__(self, /, **values: Any) -> None:
+            self._validate(values, Origin())
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: Origin | None = None) -> "Job":
+        job = cls.__new__(cls)
+        job._validate(values, origin or Origin())
+        return job
+
+    def _validate(self, values: Mapping[str, Any], origin: Origin) -> None:
+        try:
+            self.__pydantic_validator__.validate_python(dict(values), self_instance=self)
+        except ValidationError as error:
+            raise JobError(explain(error, type(self), origin.where)) from None
+        self._origin = origin
+        self._check_combinations()
+        if (draft := self.engine.draft_model) and (folder := self.base / Path(draft).expanduser()).is_dir():
+            vars(self)["engine"] = self.engine.model_copy(update={"speculate": str(folder)})
+
+    @property
+    def base(self) -> Path:
+        return self._origin.base
+
+    @property
+    def name(self) -> str:
+        return self._origin.file.stem if self._origin.file else "job"
+
+    @property
+    def asked(self) -> Mapping[str | None, QuestionSpec]:
+        """Each question by name, with the job's budgets and sampling where it sets none of its own."""
+        if not self.questions:
+            return {None: self}
+        inherited = {name: getattr(self, name) for name in INHERITED}
+        return {
+            name: spec.model_copy(
+                update={k: v for k, v in inherited.items() if k not in spec.model_fields_set}
+            )
+            for name, spec in self.questions.items()
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        """The keys that were given. A Python type stands as its name."""
+        values = self.model_dump(by_alias=True, exclude_unset=True)
+        return dict(json.loads(json.dumps(values, default=_name_of, skipkeys=True)))
+
+    def error(self, location: Location, problem: str) -> JobError:
+        return JobError(f"{self._origin.where(location)}: {'.'.join(map(str, location))}: {problem}")
+
+    @contextmanager
+    def blame(self, *location: str | int) -> Iterator[None]:
+        """Point errors from the layers below at a key of this job."""
+        try:
+            yield
+        except JobError as error:
+            raise self.error(location, str(error).removeprefix(f"{location[-1]}: ")) from error
+
+    @field_validator("input", "output", mode="before")
+    @classmethod
+    def _paths(cls, value: object) -> object:
+        return _path_as_text(value)
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _keep_as_map(cls, value: object) -> object:
+        names = [value] if isinstance(value, str) else value
+        return {str(name): name for name in names} if isinstance(names, list | tuple) else value
+
+    def _check_combinations(self) -> None:
+        if self.prompt is None and self.messages is None and not self.questions:
+            raise self.error(("prompt",), 'is missing. Add one, such as prompt: "{{ text }}".')
+        if self.prompt is not None and self.messages is not None:
+            raise self.error(("messages",), "takes the place of `prompt`. Keep one of them.")
+        if self.messages is not None and not self.chat:
+            raise self.error(("chat",), "`messages` need the chat template. Remove `chat: false`.")
+        if self.examples and self.messages is not None:
+            raise self.error(("examples",), "need a `prompt`. With `messages`, put the turns in that column.")
+        if self.examples and self.questions:
+            problem = "would differ by question and stop the sharing. Put them in each question's prompt."
+            raise self.error(("examples",), problem)
+        if self.questions and self.forms:
+            raise self.error((next(iter(self.forms)),), "belongs inside each of the `questions`.")
+        for name, question in (self.questions or {}).items():
+            if question.prompt is None:
+                raise self.error(("questions", name), "needs a `prompt`.")
+        if self.output and self.output.mode == "merge" and self.key is None:
+            raise self.error(("output", "mode"), "`merge` matches rows on `key`. Name a unique column there.")
+        if self.output and self.output.mode == "merge" and (self.samples or 1) > 1:
+            raise self.error(
+                ("output", "mode"), "`merge` needs one row for each key, so it excludes `samples`."
+            )

@@ -1,0 +1,1 @@
+"""All that is known about a model without its weights: its files, its identity and its tokenizer."""

@@ -1,0 +1,228 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub. Weights are fetched only when asked for."""
+
+import hashlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from batchgen.errors import BatchgenError, JobError
+from batchgen.job.locations import user_cache
+from batchgen.job.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tekken.json")
+CODE_FILES = ("*.py",)
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
+HUB_CHECK_SECONDS = 1.5
+
+_FORMAT_ADVICE = "Name a model in the transformers format, with safetensors weights; GGUF is not read."
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    commit: str | None  # None for a folder of the user's
+    is_adapter: bool = False
+
+    def text(self, file: str) -> str | None:
+        try:
+            return (self.folder / file).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeDecodeError) as error:
+            raise JobError(f"cannot read {self.folder / file}: {error}") from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.text(file) or "{}"))
+        except (ValueError, TypeError) as error:
+            raise JobError(f"{self.folder / file} is not a valid JSON object: {error}") from error
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).exists()
+
+    def identity(self) -> str:
+        """Changes whenever the weights, tokenizer, chat template or code do, and not when a folder moves."""
+        if self.commit:
+            return f"{self.name}@{self.commit}"
+        small = [self.text(file) for file in SMALL_FILES]
+        # Beside a tokenizer.json the older files are not read, and another program may download them any day.
+        older = () if self.text("tokenizer.json") else OLDER_TOKENIZER_FILES
+        others = [file for name in (*older, *CODE_FILES) for file in sorted(self.folder.glob(name))]
+        digests = [cached_digest(file) for file in (*self.weight_files(), *others)]
+        return hashlib.sha256(json.dumps([small, digests]).encode()).hexdigest()
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        """Make sure that the folder has whichever of the model's files match."""
+        if self.commit:
+            _small_files(self.name, self.commit, patterns)
+
+    def weight_files(self) -> list[Path]:
+        shards = self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
+        names = [ADAPTER_WEIGHTS] if self.is_adapter else sorted(set(shards)) or ["model.safetensors"]
+        if self.commit and not all(map(self.has, names)):
+            log.info("Downloading the weights of %s.", self.name)
+            _snapshot(
+                self.name, self.commit, names, progress=sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+            )
+        if missing := [name for name in names if not self.has(name)]:
+            advice = "Copy all of its files." if shards else "Only safetensors weights can be loaded."
+            raise JobError(f"{self.name} has no {missing[0]}. {advice}")
+        return [self.folder / name for name in names]
+
+
+def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> Checkpoint:
+    """`pinned` is the commit of the job's first run, used when the job names no revision."""
+    checkpoint = _find(spec.name, spec.revision or pinned, base)
+    if checkpoint.commit and pinned and not spec.revision:
+        _mention_newer_revision(spec.name, pinned, "model.revision to ")
+    if checkpoint.has("config.json"):
+        return checkpoint
+    if checkpoint.has(ADAPTER_CONFIG):
+        trained_on = checkpoint.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "ITS_BASE_MODEL"
+        raise JobError(
+            f"{spec.name} is an adapter. Write `model: {{name: {trained_on}, adapter: {spec.name}}}`."
+        )
+    raise JobError(f"{spec.name} has no config.json. {_FORMAT_ADVICE}")
+
+
+def find_adapter(name: str, base: Path, pinned: str | None = None) -> Checkpoint:
+    """`name` is a folder, or a name on the Hub with an optional `@revision`."""
+    name, _, revision = (name, "", "") if (base / Path(name).expanduser()).is_dir() else name.partition("@")
+    checkpoint = replace(_find(name, revision or pinned, base), is_adapter=True)
+    if checkpoint.commit and pinned and not revision:
+        _mention_newer_revision(name, pinned, f"model.adapter to {name}@")
+    if not checkpoint.has(ADAPTER_CONFIG):
+        raise JobError(f"the adapter {name} has no {ADAPTER_CONFIG}. Name a LoRA adapter as PEFT saves it.")
+    return checkpoint
+
+
+def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
+    folder = base / Path(name).expanduser()
+    if folder.is_dir():
+        return Checkpoint(name, folder, None)
+    if folder.is_file():
+        raise JobError(f"{folder} is a file, and a model is a folder. {_FORMAT_ADVICE}")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise JobError(f"there is no model folder {folder}.")
+    folder = _small_files(name, revision, SMALL_FILES)
+    return Checkpoint(name, folder, folder.name)
+
+
+def _small_files(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """A commit never changes, so once its files are here the network has nothing to add.
+
+    The Hub's cache cannot tell an absent file from one that was never fetched, so a note lists them.
+    """
+    from huggingface_hub import constants
+
+    def note(commit: str | None) -> Path:
+        fetch = json.dumps([constants.HF_HUB_CACHE, name, commit, patterns])
+        return user_cache() / "fetched" / hashlib.sha256(fetch.encode()).hexdigest()
+
+    with suppress(OSError, ValueError):
+        known, *files = json.loads(note(revision).read_text())
+        if files and all(Path(known, file).exists() for file in files):
+            return Path(known)
+    folder = _snapshot(name, revision, patterns, progress=False)
+    with suppress(OSError):
+        files = [file.name for pattern in patterns for file in folder.glob(pattern)]
+        note(folder.name).parent.mkdir(parents=True, exist_ok=True)
+        note(folder.name).write_text(json.dumps([str(folder), *files]))
+    return folder
+
+
+def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool) -> Path:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        with _progress_bars(shown=progress):
+            return Path(str(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))))
+    except errors.GatedRepoError as error:
+        raise JobError(f"{name} is gated. Accept its terms on the Hub and set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise JobError(f"{name} has no revision `{revision}`.") from error
+    except Exception as error:
+        if isinstance(error, errors.HFValidationError) or _status_of(error) in (401, 403, 404):
+            raise JobError(
+                f"`{name}`{f' at revision `{revision}`' if revision else ''} is neither a folder nor a model "
+                "on the Hugging Face Hub. Check the spelling, and set HF_TOKEN if it is private."
+            ) from error
+        if hub.constants.HF_HUB_OFFLINE:
+            raise JobError(
+                f"`{name}` is not a folder or wholly in the cache, and HF_HUB_OFFLINE is set. "
+                "Run once without it, to download the model."
+            ) from error
+        raise BatchgenError(f"cannot download {name}: {str(error).partition(chr(10))[0]}") from error
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    while error is not None:
+        if (response := getattr(error, "response", None)) is not None:
+            return int(response.status_code)
+        error = error.__cause__
+    return None
+
+
+@contextmanager
+def _progress_bars(*, shown: bool) -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    hide = not shown and not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if hide:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            enable_progress_bars()
+
+
+def _mention_newer_revision(name: str, pinned: str, setting: str) -> None:
+    from huggingface_hub import model_info
+
+    with suppress(Exception):  # a courtesy, which an unreachable Hub must not turn into a failure
+        latest = model_info(name, timeout=HUB_CHECK_SECONDS).sha
+        if latest and latest != pinned:
+            log.warning(
+                "%s has a newer revision. This job stays on %s, from its first run. "
+                "To move on and redo every row, set %s.",
+                *(name, pinned, setting + latest),
+            )
+
+
+def cached_digest(file: Path) -> str:
+    stat = file.stat()
+    stamp = f"{file.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
+    note = user_cache() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
+    with suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    with file.open("rb") as stream:
+        digest = hashlib.file_digest(stream, "sha256").hexdigest()
+    with suppress(OSError):  # with no writable cache, the digest is just computed again
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+    return digest

@@ -1,0 +1,151 @@
+"""All that is known about a model without its weights: its shape, tokenizer and chat template."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from batchgen.engine.models.architecture import read_config
+from batchgen.engine.models.config import AdapterSource, ModelConfig, ModelSource
+from batchgen.engine.models.refusals import refuse_unmergeable
+from batchgen.grammar import Vocabulary
+from batchgen.job.spec import ModelSpec
+from batchgen.model.checkpoint import ADAPTER_CONFIG, CODE_FILES, Checkpoint, find_adapter, find_checkpoint
+from batchgen.model.tokenizer_files import tokenizer_definition
+from batchgen.prompts.chat import after_answer
+from batchgen.prompts.tokenizer import PromptTokenizer
+
+
+@dataclass(frozen=True)
+class _Found:
+    """Equal for as long as a model's files and options are."""
+
+    checkpoint: Checkpoint
+    adapter: Checkpoint | None
+    identity: str
+    trust_remote_code: bool
+    today: date
+    config: ModelConfig = field(compare=False)
+
+
+class LanguageModel:
+    def __init__(self, found: _Found) -> None:
+        self.checkpoint = found.checkpoint
+        self.adapter = found.adapter
+        self.identity = found.identity
+        self.config = found.config
+        self.today = found.today  # for a chat template that prints it
+        self._trust_remote_code = found.trust_remote_code
+        # An adapter that was saved with a tokenizer was trained with it, and with its chat template.
+        self._texts = self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
+        self._settings = self._texts.json("special_tokens_map.json") | self._texts.json(
+            "tokenizer_config.json"
+        )
+
+    @property
+    def source(self) -> ModelSource:
+        own = self.adapter
+        adapter = AdapterSource(own.json(ADAPTER_CONFIG), own.weight_files) if own else None
+        return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files, adapter)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        template = (
+            self._texts.text("chat_template.jinja")
+            or self._settings.get("chat_template")
+            or self._texts.json("chat_template.json").get("chat_template")
+        )
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        return template or None
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`, which chat templates refer to."""
+        spellings = {name: _spelling(value) for name, value in self._settings.items()}
+        return {name: text for name, text in spellings.items() if text and name.endswith("_token")}
+
+    @cached_property
+    def tokenizer(self) -> PromptTokenizer:
+        definition = tokenizer_definition(
+            self._texts, self.identity, trust_remote_code=self._trust_remote_code
+        )
+        return PromptTokenizer(definition, self.chat_template or "")
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """The places that name end tokens often disagree, and each one's tokens do end a turn."""
+        tokens = [self.tokenizer.token_id(self.special_tokens.get("eos_token", ""))]
+        config = self.checkpoint.json("config.json")
+        for section in (
+            self.checkpoint.json("generation_config.json"),
+            config,
+            config.get("text_config") or {},
+        ):
+            named = section.get("eos_token_id")
+            tokens += named if isinstance(named, list) else [named]
+        if self.chat_template:
+            tokens.append(
+                self.tokenizer.leading_control(after_answer(self.chat_template, self.special_tokens))
+            )
+        return [token for token in dict.fromkeys(tokens) if token is not None]
+
+    @cached_property
+    def start_token(self) -> int:
+        """Stands for an empty prompt, since a model needs at least one token to go on from."""
+        start = self.tokenizer.token_id(self.special_tokens.get("bos_token", ""))
+        return self.end_tokens[0] if start is None else start
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(
+            self.tokenizer.definition,
+            end_tokens=self.end_tokens,
+            width=self.config.vocab_size,
+            control_tokens=list(self.tokenizer.controls),
+        )
+
+
+def find_model(
+    spec: ModelSpec,
+    base: Path,
+    pinned: str | None = None,
+    pinned_adapter: str | None = None,
+    today: date | None = None,
+) -> LanguageModel:
+    """Whatever cannot run is refused before a folder's weights are read for its identity."""
+    checkpoint = find_checkpoint(spec, base, pinned)
+    if spec.trust_remote_code:
+        checkpoint.fetch(CODE_FILES)
+    raw = json.dumps(checkpoint.json("config.json"))
+    config = _config(raw, checkpoint.folder, spec.trust_remote_code, spec.long_context)
+    adapter = find_adapter(spec.adapter, base, pinned_adapter) if spec.adapter else None
+    if adapter:
+        refuse_unmergeable(adapter.json(ADAPTER_CONFIG))
+    identity = checkpoint.identity()
+    if adapter or spec.long_context:
+        parts = [identity, adapter and adapter.identity(), config.context_length]
+        identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    return _remembered(
+        _Found(checkpoint, adapter, identity, spec.trust_remote_code, today or date.today(), config)
+    )
+
+
+@lru_cache(maxsize=4)
+def _config(raw: str, folder: Path, trust_remote_code: bool, long_context: bool) -> ModelConfig:
+    return read_config(
+        json.loads(raw), folder, trust_remote_code=trust_remote_code, long_context=long_context
+    )
+
+
+@lru_cache(maxsize=4)
+def _remembered(found: _Found) -> LanguageModel:
+    return LanguageModel(found)
+
+
+def _spelling(token: Any) -> str | None:
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None

@@ -1,0 +1,71 @@
+"""Gets one complete tokenizer.json out of whichever tokenizer files a model has."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from batchgen.errors import JobError
+from batchgen.job.locations import user_cache
+from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def tokenizer_definition(checkpoint: Checkpoint, identity: str, *, trust_remote_code: bool) -> str:
+    definition = checkpoint.text("tokenizer.json")
+    if definition is None:
+        return _converted(checkpoint, identity, trust_remote_code)
+    return _with_added_tokens(
+        definition, checkpoint.json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    )
+
+
+def _with_added_tokens(definition: str, listed: Mapping[str, Any]) -> str:
+    """Some publishers add tokens, such as `<think>`, to tokenizer_config.json alone."""
+    # Parsing the whole file takes long, and its added tokens come first.
+    _, found, rest = definition.partition('"added_tokens":')
+    try:
+        known, end = json.JSONDecoder().raw_decode(rest := rest.lstrip())
+    except ValueError:
+        return definition
+    last = max((token["id"] for token in known), default=None)
+    if last is None:
+        return definition
+    count = len(known)
+    while (token := listed.get(str(last := last + 1))) is not None:  # the library numbers them in order
+        known.append(
+            {"id": last, "content": token["content"]} | {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
+        )
+    if len(known) == count:
+        return definition
+    return definition[: definition.index(found) + len(found)] + json.dumps(known) + rest[end:]
+
+
+def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -> str:
+    """Converting needs transformers, which takes seconds to import, so the result is kept."""
+    kept = user_cache() / "tokenizers" / hashlib.sha256(identity.encode()).hexdigest()
+    with suppress(OSError):
+        return kept.read_text(encoding="utf-8")
+    checkpoint.fetch(OLDER_TOKENIZER_FILES)
+    if not any((checkpoint.folder / file).exists() for file in OLDER_TOKENIZER_FILES):
+        raise JobError(f"{checkpoint.name} has no tokenizer.json. Save the model's tokenizer beside it.")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        definition: str = tokenizer.backend_tokenizer.to_str()
+    except Exception as error:  # each format's reader has errors of its own
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise JobError(
+            f"{checkpoint.name} has no tokenizer.json, and converting its tokenizer failed: {cause}. "
+            "For a tokenizer.model, try `pip install sentencepiece protobuf`."
+        ) from error
+    with suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        draft = kept.with_suffix(f".{os.getpid()}")
+        draft.write_text(definition, encoding="utf-8")
+        draft.replace(kept)
+    return definition

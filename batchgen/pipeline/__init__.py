@@ -1,0 +1,1 @@
+"""The way of a row: source -> prompt -> plan -> Answerer -> store -> assemble -> sink."""

@@ -1,0 +1,107 @@
+"""What the state remembers about runs, for `status`, `report` and a run that has nothing to do."""
+
+import hashlib
+import json
+import os
+import socket
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from batchgen.io.sinks.sink import Sink
+from batchgen.store.answers import AnswerStore
+from batchgen.summary import Summary
+
+_COUNTS = ("rows", "ok", "truncated", "skipped", "errors")
+_KEPT_RUNS = 30
+
+
+class History:
+    def __init__(self, store: AnswerStore, sink: Sink) -> None:
+        self._store = store
+        self._sink = sink
+        self._note = "run " + hashlib.sha256(json.dumps(sink.name).encode()).hexdigest()[:16]
+        self._log = self._note.replace("run", "runs", 1)
+
+    def last(self) -> dict[str, Any] | None:
+        return self._store.read_note(self._note)
+
+    def runs_behind(self, run_id: str | None) -> list[dict[str, Any]]:
+        """The runs that generated what a run published: itself, and those that it took up from.
+
+        Each has `started`, `summary` and `timeline`. The oldest comes first.
+        """
+        chain: list[dict[str, Any]] = []
+        for run in reversed(self._runs()):
+            if not chain:
+                chain += [run] if run_id and run.get("id") == run_id else []
+            elif _takes_up(chain[-1], run):
+                if run["summary"]["phase"] == "done" and any(map(_generated, chain)):
+                    break
+                chain.append(run)
+        return list(filter(_generated, reversed(chain)))
+
+    def is_running(self) -> bool:
+        """Whether the last run is alive. One on another machine counts as alive until it ends."""
+        last = self.last()
+        if last is None or "summary" in last:
+            return False
+        return last.get("host") != socket.gethostname() or _birth(last.get("pid", 0)) == last.get("birth")
+
+    def begin(self, run_id: str, stamp: str | None, *, fresh: bool) -> None:
+        """Runs with one `stamp` have the same work to do."""
+        process = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+        self._store.write_note(
+            self._note, {"id": run_id, "work": stamp, "fresh": fresh, "started": now(), **process}
+        )
+
+    def end(self, summary: Summary, stamp: str | None, answers: int) -> None:
+        """With a `stamp`, a run with the same one may stop at once while the output stays as it is."""
+        result = (self.last() or {}) | {
+            "ended": now(),
+            "summary": summary.as_dict(),
+            "timeline": summary.timeline,
+        }
+        stamps = [stamp, self._sink.stamp()] if stamp else None
+        self._store.write_note(self._note, result | {"answers": answers, "stamps": stamps})
+        if summary.generated or summary.phase in ("publishing", "done"):
+            # A run that generated nothing matters only until another replaces its output.
+            earlier = [run for run in self._runs() if _generated(run) or summary.phase != "done"]
+            self._store.write_note(self._log, {"runs": [*earlier, result][-_KEPT_RUNS:]})
+
+    def recall(self, stamp: str | None, summary: Summary) -> bool:
+        """Fills `summary` in from the last run, if that one's output is still the right one."""
+        last, output = self.last(), self._sink.stamp()
+        if not (last and stamp and output) or last.get("stamps") != [stamp, output]:
+            return False
+        for name in _COUNTS:
+            setattr(summary, name, last["summary"][name])
+        summary.reused = last["answers"]
+        return True
+
+    def _runs(self) -> list[dict[str, Any]]:
+        return list((self._store.read_note(self._log) or {}).get("runs", []))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _generated(run: dict[str, Any]) -> int:
+    return int(run["summary"]["generated"])
+
+
+def _takes_up(later: dict[str, Any], earlier: dict[str, Any]) -> bool:
+    if later.get("fresh") or later.get("work") != earlier.get("work"):
+        return False
+    # Where the input cannot be told unchanged, the counts are all there is to go by.
+    return later.get("work") is not None or later["summary"]["reused"] >= _generated(earlier)
+
+
+def _birth(pid: int) -> float | None:
+    """Tells a process from a later one with the same id."""
+    try:
+        return psutil.Process(pid).create_time()
+    except psutil.Error:
+        return None

@@ -1,0 +1,117 @@
+"""Renders a row's prompt and fits it into the model's context, or says why it cannot be asked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from batchgen.prompts.cells import to_text
+from batchgen.prompts.messages import read_turns
+from batchgen.questions.binding import Ask, Row
+from batchgen.questions.question import Question
+
+INPUT_CUT = "the input was cut"
+SKIPPED = "every column that the prompt uses is NULL"
+
+
+@dataclass(frozen=True, slots=True)
+class Fitted:
+    text: str
+    most_tokens: int
+    cut: str | None = None  # what was shortened
+
+
+@dataclass(frozen=True, slots=True)
+class Unfit:
+    reason: str
+    evidence: str  # the same whenever the failure is
+    too_long: bool = False
+
+
+def fit_row(ask: Ask, row: Row, *, truncate: bool) -> Fitted | Unfit:
+    try:
+        fitted = fit_text(ask.question, ask.wording.render(row))
+        if isinstance(fitted, Fitted):
+            return fitted
+        if truncate:
+            return _shorten(ask, row) or fitted
+        return Unfit(f"{fitted.reason}. Set `on_overflow: truncate` to shorten it", fitted.evidence, True)
+    except Exception as error:  # a template runs the user's expressions on the row's values
+        reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
+        return Unfit(reason, f"{reason} {[row[column] for column in ask.wording.columns]!r}")
+
+
+def fit_text(question: Question, text: str) -> Fitted | Unfit:
+    """Tokenizes only when the text's size leaves the matter in doubt."""
+    limit = question.prompt_limit
+    if len(text) > limit and len(text) > limit * question.model.tokenizer.longest_token:
+        length = f"{len(text):,} characters"
+    elif (tokens := question.encoder.most_tokens(text)) <= limit or (
+        tokens := len(question.encoder.encode([text])[0])
+    ) <= limit:
+        return Fitted(text, tokens)
+    else:
+        length = f"{tokens:,} tokens"
+    context = question.model.config.context_length
+    reason = (
+        f"the prompt has {length}, and the limit is {limit:,} tokens "
+        f"(a context of {context:,}, less {context - limit:,} for the answer)"
+    )
+    return Unfit(reason, text, too_long=True)
+
+
+def _shorten(ask: Ask, row: Row) -> Fitted | None:
+    """Caps every cell at the greatest length that fits, so that the longest cell gives way first."""
+    wording, question = ask.wording, ask.question
+    lengths = {column: _longest(row[column], column == wording.messages) for column in wording.columns}
+
+    def capped(cap: int) -> Fitted | Unfit:
+        cells = {
+            c: _cap(row[c], cap, c == wording.messages) if n > cap else row[c] for c, n in lengths.items()
+        }
+        return fit_text(question, wording.render(cells))
+
+    cap = _greatest(
+        lambda cap: isinstance(capped(cap), Fitted), question.prompt_limit, max([0, *lengths.values()])
+    )
+    if not cap or not isinstance(fitted := capped(cap), Fitted):
+        return None
+    names = ", ".join(f"`{column}` from {length:,}" for column, length in lengths.items() if length > cap)
+    return Fitted(
+        fitted.text, fitted.most_tokens, f"{INPUT_CUT} to fit the context: {names} to {cap:,} characters"
+    )
+
+
+def _greatest(fits: Callable[[int], bool], guess: int, too_many: int) -> int:
+    """Searches upwards from `guess` first, so that the cost follows the context and not the cell."""
+    low = 0
+    while guess < too_many and fits(guess):
+        low, guess = guess, guess * 2
+    high = min(guess, too_many)
+    while high - low > max(1, low // 200):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _longest(cell: Any, is_messages: bool) -> int:
+    return max(len(content) for _, content in read_turns(cell)) if is_messages else len(to_text(cell))
+
+
+def _cap(cell: Any, cap: int, is_messages: bool) -> Any:
+    """A list or a struct keeps its shape, since the template may look inside it."""
+    if is_messages:
+        turns = read_turns(cell)
+        return [{"role": role, "content": text if role == "system" else text[:cap]} for role, text in turns]
+    if isinstance(cell, str | bytes):
+        return cell[:cap]
+    if isinstance(cell, dict):
+        return {name: _cap(item, cap, False) for name, item in cell.items()}
+    if not isinstance(cell, list):
+        return cell
+    items = []
+    for item in cell:
+        if cap <= 0:
+            break
+        items.append(_cap(item, cap, False))
+        cap -= len(to_text(items[-1])) + 1
+    return items

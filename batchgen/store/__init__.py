@@ -1,0 +1,1 @@
+"""Stored answers, and setting a run's prompts against them."""

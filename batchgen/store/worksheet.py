@@ -1,0 +1,205 @@
+"""One run's table work: drop known and repeated prompts, sort the rest, and put answers back in order.
+
+A slot is one question about one output row, and a prompt is a distinct key among the slots. Texts and
+answers stay in spill files; memory holds only the keys and a few numbers for each slot.
+"""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from batchgen.errors import BatchgenError
+from batchgen.io.batches import Cursor, Spool, SpoolWriter, bounded, conform, only_rows
+from batchgen.io.disk import remove
+from batchgen.store.answers import AnswerStore
+from batchgen.store.keys import Keys, Mask, as_keys, distinct_keys, find
+from batchgen.store.segments import NOWHERE, SCHEMA, Segment, latest_places, rows_at, scan, stored_keys
+from batchgen.store.sorting import SortedRuns, sort_rows
+
+SLOT_SCHEMA = pa.schema(
+    [
+        ("key", pa.binary(16)),
+        ("question", pa.int32()),
+        ("sample", pa.int32()),
+        ("text", pa.large_string()),
+        ("status", pa.string()),
+        ("error", pa.string()),
+    ]
+)
+_PROMPT = pa.schema([*map(SLOT_SCHEMA.field, ("key", "question", "sample", "text")), ("slots", pa.int64())])
+_STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", "passing"))
+_PLACED = _STORED.append(pa.field("slot", pa.int64()))
+_ANSWER = _STORED.append(pa.field("new", pa.bool_()))
+
+
+@dataclass(frozen=True)
+class Counts:
+    slots: int
+    keyed: int
+    """Slots that need an answer from the model or the store."""
+    distinct: int
+    pending: int
+    """Distinct keys that the model must answer."""
+    stored: int
+    """Keyed slots that the store answers."""
+
+
+class Worksheet:
+    """Call `add` for every slot in output order, then `prepare` once, then the rest at will."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._folder = scratch / f"worksheet-{secrets.token_hex(4)}"
+        self._writer = SpoolWriter(self._folder, SLOT_SCHEMA)
+        self._count = 0
+        self._pending: Mask | None = None
+        self._sorted: dict[bool, SortedRuns] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.discard()
+        remove(self._folder)
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        assert "_slots" not in vars(self), "slots cannot be added after the worksheet has been read"
+        for piece in bounded([conform(batch, SLOT_SCHEMA)]):
+            self._writer.write(piece)
+        self._count += batch.num_rows
+
+    def prepare(self, store: AnswerStore, *, fresh: bool, retry_errors: bool, since: int = 0) -> Counts:
+        """Decides which prompts are pending. Answers written before `since` do not count."""
+
+        def unanswered(segments: Sequence[Segment]) -> Mask:
+            # The last entry stands for NOWHERE.
+            again = np.concatenate([*_worth_retrying(segments, retry_errors, since), [True]])
+            return again[latest_places(segments, self._keys)]
+
+        self._sorted.clear()
+        self._pending = pending = unanswered([]) if fresh else store.read(unanswered)
+        prompts = self._prompt_of[self._prompt_of != NOWHERE]
+        stored = len(prompts) - int(np.count_nonzero(pending[prompts]))
+        return Counts(self._count, len(prompts), len(pending), int(np.count_nonzero(pending)), stored)
+
+    def pending(self) -> Iterator[pa.RecordBatch]:
+        """Each prompt with no usable answer, once, sorted by text, question and sample."""
+        return self._in_text_order(only_pending=True)
+
+    def distinct(self) -> Iterator[pa.RecordBatch]:
+        """Each prompt, answered or not, in the same order."""
+        return self._in_text_order(only_pending=False)
+
+    def answers(self, store: AnswerStore) -> Iterator[pa.RecordBatch]:
+        """Every slot's answer, in the order added. `new` says that its key was pending."""
+        assert self._pending is not None, "call prepare first"
+        is_new = np.append(self._pending, False)
+        placed = store.read(
+            lambda segments: sort_rows(self._folder, _PLACED, ["slot"], self._place(store, segments))
+        )
+        try:
+            slots = Cursor(self._slots.batches(["status", "error"]))
+            for stored in placed.batches():
+                own = pa.concat_batches(list(slots.take(stored.num_rows)))
+                yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
+        finally:
+            placed.discard()
+
+    def unused(self, store: AnswerStore) -> int:
+        """How many stored answers belong to no slot."""
+        stored = store.read(stored_keys)
+        pieces = np.array_split(stored, 1 + len(stored) // (1 << 18))
+        return len(stored) - sum(len(find(self._keys, piece)[1]) for piece in pieces)
+
+    def drop_unused(self, store: AnswerStore) -> int:
+        """Drops those answers, and any that a later one replaced. Returns how many were unused."""
+        count = self.unused(store)
+        store.retain(self._keys)
+        return count
+
+    @cached_property
+    def _slots(self) -> Spool:
+        return self._writer.finish()
+
+    @cached_property
+    def _keys(self) -> Keys:
+        """The prompts. A prompt's number is its position here."""
+        columns = (as_keys(batch["key"].drop_null()) for batch in self._slots.batches(["key"]))
+        return distinct_keys(columns, self._count)
+
+    @cached_property
+    def _prompt_of(self) -> NDArray[np.int32]:
+        """For each slot, its prompt's number, or NOWHERE if it needs no answer."""
+        keys = self._keys
+        numbers = np.full(self._count, NOWHERE, np.int32)
+        start = 0
+        for batch in self._slots.batches(["key"]):
+            keyed = batch["key"].is_valid().to_numpy(zero_copy_only=False)
+            numbers[start : start + len(keyed)][keyed] = find(keys, as_keys(batch["key"].drop_null()))[1]
+            start += len(keyed)
+        return numbers
+
+    def _in_text_order(self, *, only_pending: bool) -> Iterator[pa.RecordBatch]:
+        assert self._pending is not None, "call prepare first"
+        only_pending = only_pending and not self._pending.all()
+        if only_pending not in self._sorted:
+            chosen = self._pending if only_pending else np.ones_like(self._pending)
+            order = ["text", "question", "sample", "key"]
+            self._sorted[only_pending] = sort_rows(self._folder, _PROMPT, order, self._first_slots(chosen))
+        yield from self._sorted[only_pending].batches()
+
+    def _first_slots(self, chosen: Mask) -> Iterator[pa.RecordBatch]:
+        """The first slot of each chosen prompt, with the number of slots that share it."""
+        if not chosen.any():
+            return
+        shares = np.bincount(self._prompt_of + 1)[1:]
+        unseen = np.append(chosen, False)
+        start = 0
+        for batch in self._slots.batches(_PROMPT.names[:-1]):
+            prompts, rows = np.unique(self._prompt_of[start : start + batch.num_rows], return_index=True)
+            start += batch.num_rows
+            wanted = unseen[prompts]
+            unseen[prompts] = False
+            yield batch.take(rows[wanted]).append_column("slots", pa.array(shares[prompts[wanted]]))
+
+    def _place(self, store: AnswerStore, segments: Sequence[Segment]) -> Iterator[pa.RecordBatch]:
+        """One row for each slot, with its stored answer, in the store's order."""
+        places = latest_places(segments, self._keys)
+        if missing := np.count_nonzero(places == NOWHERE):
+            raise BatchgenError(
+                f"{missing:,} answers are missing from {store.folder}; was it cleaned during the run?"
+                " Run again to generate them."
+            )
+        places = np.append(places, NOWHERE)[self._prompt_of]
+        slots = np.argsort(places)
+        places = places[slots]
+        keyless = int(np.searchsorted(places, 0))
+        blanks = (conform(batch, _STORED) for batch in bounded([only_rows(keyless)]))
+        for batch in chain(blanks, rows_at(segments, places[keyless:], _STORED.names)):
+            yield conform(batch.append_column("slot", pa.array(slots[: batch.num_rows])), _PLACED)
+            slots = slots[batch.num_rows :]
+
+
+def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int) -> Iterator[Mask]:
+    for batch in scan(segments, ["passing", "written", *["status"] * retry_errors]):
+        again = pc.or_(batch["passing"], pc.less(batch["written"], since))
+        if retry_errors:
+            again = pc.or_(again, pc.equal(batch["status"], "error"))
+        yield again.to_numpy(zero_copy_only=False)
+
+
+def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.RecordBatch:
+    """A slot's own status stands if it has no answer, or if its input was cut and the answer is fine."""
+    was_cut = pc.and_(pc.equal(own["status"], "truncated"), pc.equal(stored["status"], "ok"))
+    use_own = pc.or_(stored["status"].is_null(), was_cut.fill_null(False))
+    status, error = (pc.if_else(use_own, own[name], stored[name]) for name in ("status", "error"))
+    changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
+    return pa.record_batch([changed[n] if n in changed else stored[n] for n in _ANSWER.names], schema=_ANSWER)

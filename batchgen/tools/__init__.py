@@ -1,0 +1,1 @@
+"""What surrounds a run: `init`, `preview`, `plan`, `status`, `gc` and `doctor`."""

@@ -1,0 +1,68 @@
+"""`batchgen status` and `batchgen gc`: how far a job is, and what its state holds."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from batchgen.job.spec import Job
+from batchgen.pipeline.history import History
+from batchgen.pipeline.workspace import open_workspace
+
+
+@dataclass(frozen=True)
+class Status:
+    rows: int
+    answered_rows: int
+    pending_prompts: int
+    running: bool
+    output: str
+    output_exists: bool
+    state: str
+    stored_answers: int
+    state_bytes: int
+    last_run: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    state: str
+    stored_answers: int
+    unused: int
+    dropped: bool
+    freed_bytes: int
+
+
+def read_status(job: Job) -> Status:
+    """Takes no lock, so it works beside a run."""
+    with open_workspace(job) as work, work.schedule() as schedule:
+        counts, questions = schedule.counts, len(work.asks)
+        history, stats = History(work.store, work.sink), work.store.stats()
+        last = history.last()
+        return Status(
+            rows=counts.slots // questions,
+            answered_rows=(counts.slots - counts.keyed + counts.stored) // questions,
+            pending_prompts=counts.pending,
+            running=history.is_running(),
+            output=work.sink.name,
+            output_exists=work.sink.exists(),
+            state=str(work.store.folder),
+            stored_answers=stats.answers,
+            state_bytes=stats.bytes,
+            last_run=last
+            and {k: last[k] for k in ("started", "ended", "host", "pid", "summary") if k in last},
+        )
+
+
+def sweep(job: Job, *, drop: bool) -> Sweep:
+    """Finds the stored answers that no row of today's input needs, and with `drop` removes them."""
+    with (
+        open_workspace(job) as work,
+        work.sink.lock() if drop else nullcontext(),
+        work.schedule() as schedule,
+    ):
+        store, before = work.store, work.store.stats()
+        if not drop:
+            return Sweep(str(store.folder), before.answers, schedule.sheet.unused(store), False, 0)
+        unused = schedule.sheet.drop_unused(store)
+        store.compact()
+        return Sweep(str(store.folder), before.answers, unused, True, before.bytes - store.stats().bytes)

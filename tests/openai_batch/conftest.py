@@ -1,8 +1,0 @@
-import pytest
-
-from tests.openai_batch.batches import Batch
-
-
-@pytest.fixture
-def batch(tmp_path, tiny_model):
-    return Batch(tmp_path, tiny_model)
