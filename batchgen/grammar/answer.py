@@ -27,7 +27,7 @@ class Closed:
     filled: tuple[str, ...]
 
 
-class Summary(NamedTuple):
+class PrefixSummary(NamedTuple):
     """Stands for the start of an answer. The same texts can follow any two that have one summary.
 
     `in_plain_text` says that of the ordinary characters that come next, only the count matters.
@@ -72,7 +72,7 @@ class Language(Protocol):
     @property
     def has_vetoes(self) -> bool: ...
 
-    def summarise(self, prefix: bytes) -> Summary | None:
+    def summarise(self, prefix: bytes) -> PrefixSummary | None:
         """None when it is not worth remembering. In `prefix`, a summary may stand for the first part."""
 
     def veto(self, prefix: bytes) -> Veto | None:

@@ -2,12 +2,13 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import MAX_VERBATIM, Closed, OpenLabels, Summary, Veto
+from batchgen.grammar.answer import MAX_VERBATIM, Closed, OpenLabels, PrefixSummary, Veto
 from batchgen.grammar.decoding.constraint import Constraint
 from batchgen.grammar.decoding.matchers import byte_matcher, failure
 from batchgen.grammar.decoding.thinking import Thinking
@@ -26,6 +27,7 @@ class AnswerFormat(ABC):
     labels: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about keywords that have no effect
     fingerprint: str
+    form: Mapping[str, Any]  # the arguments of `load_format` that give this format, with no file or module
 
     lark: str
     shortest: tuple[Closed, ...]
@@ -55,8 +57,8 @@ class AnswerFormat(ABC):
     @abstractmethod
     def problem(self, text: str) -> str | None: ...
 
-    def summarise(self, prefix: bytes) -> Summary | None:
-        return Summary(prefix) if len(prefix) <= MAX_VERBATIM else None
+    def summarise(self, prefix: bytes) -> PrefixSummary | None:
+        return PrefixSummary(prefix) if len(prefix) <= MAX_VERBATIM else None
 
     def tidy(self, text: str) -> str:
         return text

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed, OpenLabels, Summary, among, split_last_character
+from batchgen.grammar.answer import Closed, OpenLabels, PrefixSummary, among, split_last_character
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.decoding.byte_search import finish_bytes
 from batchgen.grammar.decoding.matchers import byte_matcher, check_size
@@ -44,14 +44,15 @@ class _TextFormat(AnswerFormat):
 class FreeText(_TextFormat):
     def __init__(self) -> None:
         self._set_grammar("text", "start: /(?s:.*)/", "")
+        self.form = {}
         self.shortest = (Closed("", _RESULT),)
 
     def describe(self) -> str:
         return ""
 
-    def summarise(self, prefix: bytes) -> Summary | None:
+    def summarise(self, prefix: bytes) -> PrefixSummary | None:
         unfinished = split_last_character(prefix)[1]
-        return Summary(unfinished, in_plain_text=not unfinished)
+        return PrefixSummary(unfinished, in_plain_text=not unfinished)
 
     def close(self, prefix: str) -> Closed | None:
         return Closed(prefix, _RESULT)
@@ -79,6 +80,9 @@ class Choices(_TextFormat):
         self._set_grammar(
             "choices", f"start: T\nT: {' | '.join(map(literal, self._texts))}", repr(self._values)
         )
+        # A whole number among fractions is written as it was given.
+        pairs = self._values.items()
+        self.form = {"choices": [json.loads(str(text)) if isinstance(v, float) else v for text, v in pairs]}
         self.fields = (pa.field("result", arrow_type),)
         self.labels = tuple(dict.fromkeys(choice for choice in choices if isinstance(choice, str)))
         self.shortest = tuple(Closed(text, _RESULT) for text in sorted(self._texts, key=len)[:1000])
@@ -123,6 +127,7 @@ class RegexText(_TextFormat):
         if shortest is None:
             raise JobError(f"regex: no text can match {source[:80]!r}. Correct it")
         self._source = source
+        self.form = {"regex": source}
         self._set_grammar("regex", f"start: T\nT: {self._strings.terminal(as_json=False)}", source)
         self.shortest = (Closed(shortest, _RESULT),)
         self.usual_tokens = string_tokens(self._strings, FREE_TEXT_TOKENS)
@@ -152,6 +157,7 @@ class LarkText(_TextFormat):
             raise JobError(f"grammar: larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB. Simplify it")
         check_size(source)
         self._set_grammar("grammar", source, source)
+        self.form = {"grammar": source}
         self._matcher = byte_matcher(source)
         if (shortest := self.close("")) is None:
             raise JobError(

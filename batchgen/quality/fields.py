@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from batchgen.grammar import AnswerFormat
-from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.reader import read_schema
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, admits, constants
+from batchgen.grammar.schema.shapes import Array, Constants, Object, SchemaNode, admits, constants
 from batchgen.io.arrow_types import is_text
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.quality.values import Spelling
@@ -51,7 +51,7 @@ def answer_fields(job: Job) -> list[AnswerField]:
 
 
 def _fields(job: Job, name: str | None, spec: QuestionSpec, form: AnswerFormat) -> Iterator[AnswerField]:
-    root = None if form.json_schema is None else read_schema(Document(form.json_schema))
+    root = None if form.json_schema is None else read_schema(SchemaDocument(form.json_schema))
     for field in form.fields:
         path = (job.prefix + field.name,) if name is None else (job.prefix + name, field.name)
         place = (path, field.type, name, field.name)
@@ -71,7 +71,7 @@ def _fields(job: Job, name: str | None, spec: QuestionSpec, form: AnswerFormat) 
         yield AnswerField(*place, labels if is_set or not lists else None, nullable, is_set and is_list)
 
 
-def _nodes_of(root: Node, name: str) -> tuple[list[Node], bool]:
+def _nodes_of(root: SchemaNode, name: str) -> tuple[list[SchemaNode], bool]:
     """What the schema allows for a column, and whether an answer may leave it out."""
     variants = [shape for shape in root.shapes if isinstance(shape, Object)]
     found = [each for shape in variants for each in shape.properties if each.name == name]
@@ -80,7 +80,7 @@ def _nodes_of(root: Node, name: str) -> tuple[list[Node], bool]:
     return [each.node for each in found], sum(each.required for each in found) < len(variants)
 
 
-def _labels(nodes: list[Node]) -> tuple[object, ...] | None:
+def _labels(nodes: list[SchemaNode]) -> tuple[object, ...] | None:
     listed = [constants(node) for node in nodes]
     if not listed or None in listed:
         return None

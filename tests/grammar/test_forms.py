@@ -71,6 +71,23 @@ def test_forms(form, good, bad, values):
     assert row(load(**form), good) == values
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        {},
+        {"schema": Venue},
+        {"schema": Mood},
+        {"regex": "a+"},
+        {"grammar": SUMS},
+        *({"choices": labels} for labels in ([1, 2.5, None], ["a", 1, None], [True, False], [2**70, 1])),
+    ],
+)
+def test_a_formats_form_is_plain_json_that_gives_the_same_format(form):
+    answers = load(**form)
+    again = load(**json.loads(json.dumps(answers.form)))
+    assert (again.fingerprint, again.fields) == (answers.fingerprint, answers.fields)
+
+
 def test_outlines_types():
     from outlines import types
 

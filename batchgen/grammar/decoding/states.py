@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from llguidance import LLMatcher
 
-from batchgen.grammar.answer import Language, Summary
+from batchgen.grammar.answer import Language, PrefixSummary
 from batchgen.grammar.decoding.matchers import failure
 from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
 from batchgen.grammar.limits import MAX_CACHE_BYTES
@@ -29,7 +29,7 @@ class State:
     """Shared by many answers if it has a summary. Otherwise one answer owns it, and its matcher."""
 
     matcher: LLMatcher
-    summary: Summary | None
+    summary: PrefixSummary | None
     build: int
     is_final: bool
     mask: Mask | None = None
@@ -51,7 +51,7 @@ class StateGraph:
         self._language = language
         self._vocabulary = vocabulary
         self._builds = 0
-        self._states: dict[tuple[Summary, int | None], State] = {}
+        self._states: dict[tuple[PrefixSummary, int | None], State] = {}
         self._masks: dict[bytes, Mask] = {}
         self._bytes = 0
         self._rebuild()
@@ -96,7 +96,9 @@ class StateGraph:
             self._bytes += _EDGE_BYTES
         return step
 
-    def _advance(self, state: State, token: int, tokens: Sequence[int], summary: Summary | None) -> Step:
+    def _advance(
+        self, state: State, token: int, tokens: Sequence[int], summary: PrefixSummary | None
+    ) -> Step:
         matcher = state.matcher.deep_copy() if state.summary else state.matcher
         forced, has_forced_bytes = self._consume(matcher, [token])
         if matcher.is_error():
@@ -137,7 +139,7 @@ class StateGraph:
         _check(matcher)
         # Every answer starts here, so this state is shared even when its text is too long to summarise.
         text = self._vocabulary.decode(opening)
-        summary = self._language.summarise(text) or Summary(text)
+        summary = self._language.summarise(text) or PrefixSummary(text)
         self.start = tuple(opening), State(matcher, summary, self._builds, matcher.is_stopped())
         self._forget()
 

@@ -1,7 +1,7 @@
 """The token budget for a job that gives none."""
 
 from batchgen.grammar.schema.numbers import Numbers
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Shape, Text
+from batchgen.grammar.schema.shapes import Array, Constants, SchemaNode, Shape, Text
 from batchgen.grammar.schema.strings import Strings
 
 FREE_TEXT_TOKENS = 512
@@ -13,7 +13,7 @@ _TOKENS_PER_CHARACTER = 2  # Greek or Chinese, in a vocabulary made for English
 _MAX_DEPTH = 12
 
 
-def usual_tokens(root: Node) -> int:
+def usual_tokens(root: SchemaNode) -> int:
     """Enough for the longest answer of a small bounded schema, and generous for any other."""
     return _tokens(root, 0, {})
 
@@ -23,7 +23,7 @@ def string_tokens(strings: Strings, unbounded: int) -> int:
     return unbounded if longest is None else min(_MOST_TOKENS, longest * _TOKENS_PER_CHARACTER + 2)
 
 
-def _tokens(node: Node, depth: int, known: dict[Node, int]) -> int:
+def _tokens(node: SchemaNode, depth: int, known: dict[SchemaNode, int]) -> int:
     if node not in known:
         known[node] = _MOST_TOKENS  # what a recursion finds
         if depth < _MAX_DEPTH:
@@ -31,7 +31,7 @@ def _tokens(node: Node, depth: int, known: dict[Node, int]) -> int:
     return known[node]
 
 
-def _shape_tokens(shape: Shape, depth: int, known: dict[Node, int]) -> int:
+def _shape_tokens(shape: Shape, depth: int, known: dict[SchemaNode, int]) -> int:
     if isinstance(shape, Constants):
         return max(len(text.encode()) for text in shape.texts) + 1
     if isinstance(shape, Text):

@@ -7,13 +7,13 @@ from batchgen.errors import JobError
 from batchgen.grammar.json_answers.filler import finish_array, finish_object, preferred
 from batchgen.grammar.json_answers.partial import Partial, whole_characters
 from batchgen.grammar.schema.numbers import Numbers
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, Shape, Text, admits, to_json
+from batchgen.grammar.schema.shapes import Array, Constants, Object, SchemaNode, Shape, Text, admits, to_json
 from batchgen.grammar.schema.strings import TooIntricate
 
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-def close_json(root: Node, partial: Partial) -> str | None:
+def close_json(root: SchemaNode, partial: Partial) -> str | None:
     """Every finished value is kept. The one being written is completed if it can be, and else dropped."""
     try:
         return _Closer(partial).close(root, 0)
@@ -24,9 +24,9 @@ def close_json(root: Node, partial: Partial) -> str | None:
 class _Closer:
     def __init__(self, partial: Partial) -> None:
         self._partial = partial
-        self._known: dict[tuple[Node, int], str | None] = {}
+        self._known: dict[tuple[SchemaNode, int], str | None] = {}
 
-    def close(self, node: Node | None, depth: int) -> str | None:
+    def close(self, node: SchemaNode | None, depth: int) -> str | None:
         if node is None:
             return None
         if (node, depth) not in self._known:

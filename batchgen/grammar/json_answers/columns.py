@@ -16,8 +16,8 @@ from batchgen.grammar.schema.numbers import INT64, Numbers
 from batchgen.grammar.schema.shapes import (
     Array,
     Constants,
-    Node,
     Object,
+    SchemaNode,
     Shape,
     Text,
     children,
@@ -30,7 +30,7 @@ Convert = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnType:
     """`convert` is None where Arrow takes the value as it is. It never sees None, and may raise."""
 
     type: pa.DataType
@@ -48,20 +48,24 @@ def _time(text: str) -> time:
     return _timestamp(f"2000-01-02T{text}").time()
 
 
-_JSON = Column(pa.string(), to_json)
-_FLOAT = Column(pa.float64(), float)
-_PLAIN = {"string": Column(pa.string()), "boolean": Column(pa.bool_()), "integer": Column(pa.int64())}
+_JSON = ColumnType(pa.string(), to_json)
+_FLOAT = ColumnType(pa.float64(), float)
+_PLAIN = {
+    "string": ColumnType(pa.string()),
+    "boolean": ColumnType(pa.bool_()),
+    "integer": ColumnType(pa.int64()),
+}
 _FORMATS = {
-    "date": Column(pa.date32(), date.fromisoformat),
-    "time": Column(pa.time64("us"), _time),
-    "date-time": Column(pa.timestamp("us", "UTC"), _timestamp),
+    "date": ColumnType(pa.date32(), date.fromisoformat),
+    "time": ColumnType(pa.time64("us"), _time),
+    "date-time": ColumnType(pa.timestamp("us", "UTC"), _timestamp),
 }
 
 
 class Columns:
     """One column for each top-level property, or a single `result`."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: SchemaNode) -> None:
         self.has_decimals = False
         self._recursive = _on_cycles(root)
         self._count = 0
@@ -90,9 +94,9 @@ class Columns:
             )
         return arrays
 
-    def _members(self, nodes: Sequence[Node]) -> dict[str, list[Node]] | None:
+    def _members(self, nodes: Sequence[SchemaNode]) -> dict[str, list[SchemaNode]] | None:
         """The properties, when the nodes' values are all one kind of object with only listed keys."""
-        members: dict[str, list[Node]] = {}
+        members: dict[str, list[SchemaNode]] = {}
         for node in nodes:
             shapes = _not_null(node)
             if len(shapes) > 1 and not node.is_record:
@@ -104,7 +108,7 @@ class Columns:
                     members.setdefault(each.name, []).append(each.node)
         return members or None
 
-    def _column(self, nodes: Sequence[Node], depth: int) -> Column:
+    def _column(self, nodes: Sequence[SchemaNode], depth: int) -> ColumnType:
         nodes = list(dict.fromkeys(nodes))
         self._count += 1
         if self._count > MAX_ARROW_FIELDS:
@@ -130,14 +134,14 @@ class Columns:
             return _struct({name: self._column(inner, depth + 1) for name, inner in members.items()})
         return _JSON
 
-    def _list(self, shapes: Sequence[Array], depth: int) -> Column:
+    def _list(self, shapes: Sequence[Array], depth: int) -> ColumnType:
         nodes = [node for shape in shapes for node in (*shape.first, shape.rest) if node]
         item = self._column(nodes, depth + 1) if nodes else _JSON
         if item is _JSON and (not nodes or any(shape.first for shape in shapes)):
             return _JSON
-        return Column(pa.list_(item.type), item.convert and (lambda items: list(map(item.value, items))))
+        return ColumnType(pa.list_(item.type), item.convert and (lambda items: list(map(item.value, items))))
 
-    def _named(self, node: Node, kinds: set[str]) -> Column:
+    def _named(self, node: SchemaNode, kinds: set[str]) -> ColumnType:
         arrow_type = named_type(node.arrow)
         assert arrow_type is not None
         numeric = {"integer", "number"}
@@ -145,13 +149,13 @@ class Columns:
             return _JSON
         if pa.types.is_decimal(arrow_type) and kinds <= {*numeric, "string"}:
             self.has_decimals = True
-            return Column(arrow_type, _fitting(arrow_type, lambda v: Decimal(getattr(v, "text", str(v)))))
+            return ColumnType(arrow_type, _fitting(arrow_type, lambda v: Decimal(getattr(v, "text", str(v)))))
         if pa.types.is_integer(arrow_type) and kinds <= {"integer"}:
-            return Column(arrow_type, _fitting(arrow_type, int))
+            return ColumnType(arrow_type, _fitting(arrow_type, int))
         if pa.types.is_floating(arrow_type) and kinds <= numeric:
-            return Column(arrow_type, float)
+            return ColumnType(arrow_type, float)
         if node.arrow in ("string", "large_string"):
-            return Column(arrow_type, None if kinds <= {"string", *_FORMATS} else _JSON.convert)
+            return ColumnType(arrow_type, None if kinds <= {"string", *_FORMATS} else _JSON.convert)
         for kind, column in (*_FORMATS.items(), ("boolean", _PLAIN["boolean"])):
             if column.type == arrow_type and kinds <= {kind}:
                 return column
@@ -170,15 +174,15 @@ def _fitting(arrow_type: pa.DataType, convert: Convert) -> Convert:
     return checked
 
 
-def _struct(members: dict[str, Column]) -> Column:
+def _struct(members: dict[str, ColumnType]) -> ColumnType:
     def convert(value: dict[str, Any]) -> dict[str, Any]:
         return {name: column.value(value.get(name)) for name, column in members.items()}
 
     arrow_type = pa.struct([(name, column.type) for name, column in members.items()])
-    return Column(arrow_type, convert if any(column.convert for column in members.values()) else None)
+    return ColumnType(arrow_type, convert if any(column.convert for column in members.values()) else None)
 
 
-def _not_null(node: Node) -> list[Shape]:
+def _not_null(node: SchemaNode) -> list[Shape]:
     return [shape for shape in node.shapes if shape != Constants(("null",))]
 
 
@@ -198,7 +202,7 @@ def _kind_of(value: Any) -> str:
     return {str: "string", bool: "boolean", float: "number"}.get(type(value), "listed array or object")
 
 
-def _on_cycles(root: Node) -> set[Node]:
+def _on_cycles(root: SchemaNode) -> set[SchemaNode]:
     """The nodes that can contain themselves, by Kosaraju's two passes."""
     edges = {node: list(dict.fromkeys(children(node))) for node in reachable(root)}
     finished, seen, stack = [], {root}, [(root, iter(edges[root]))]
@@ -208,11 +212,11 @@ def _on_cycles(root: Node) -> set[Node]:
         elif child not in seen:
             seen.add(child)
             stack.append((child, iter(edges[child])))
-    parents: dict[Node, list[Node]] = {node: [] for node in edges}
+    parents: dict[SchemaNode, list[SchemaNode]] = {node: [] for node in edges}
     for node, targets in edges.items():
         for target in targets:
             parents[target].append(node)
-    recursive: set[Node] = set()
+    recursive: set[SchemaNode] = set()
     for node in reversed(finished):
         if node not in seen:
             continue

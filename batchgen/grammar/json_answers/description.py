@@ -7,9 +7,9 @@ from batchgen.grammar.schema.numbers import Numbers
 from batchgen.grammar.schema.shapes import (
     Array,
     Constants,
-    Node,
     Object,
     Property,
+    SchemaNode,
     Shape,
     Text,
     children,
@@ -26,7 +26,7 @@ _FORMATS = {
 }
 
 
-def describe_schema(root: Node) -> str:
+def describe_schema(root: SchemaNode) -> str:
     for depth in range(_MAX_DEPTH, 0, -1):
         lines = list(_field_lines(root, depth, "", {}))
         if sum(map(len, lines)) <= _MAX_CHARACTERS:
@@ -40,7 +40,9 @@ def describe_schema(root: Node) -> str:
     )
 
 
-def _field_lines(node: Node, depth: int, indent: str, told: dict[tuple[str, ...], None]) -> Iterator[str]:
+def _field_lines(
+    node: SchemaNode, depth: int, indent: str, told: dict[tuple[str, ...], None]
+) -> Iterator[str]:
     variants = _objects(node)
     fields: dict[str, list[Property]] = {}
     for each in (each for shape in variants for each in shape.properties):
@@ -60,16 +62,16 @@ def _field_lines(node: Node, depth: int, indent: str, told: dict[tuple[str, ...]
             yield from _field_lines(inner, depth - 1, indent + "  ", told)
 
 
-def _meaning_lines(node: Node, indent: str) -> Iterator[str]:
+def _meaning_lines(node: SchemaNode, indent: str) -> Iterator[str]:
     for each in _with_items(node):
         yield from (f"{indent}{text}: {_one_line(meaning)}" for text, meaning in each.meanings.items())
 
 
-def _with_items(node: Node) -> list[Node]:
+def _with_items(node: SchemaNode) -> list[SchemaNode]:
     return [node, *(shape.rest for shape in node.shapes if isinstance(shape, Array) and shape.rest)]
 
 
-def _objects(node: Node) -> list[Object]:
+def _objects(node: SchemaNode) -> list[Object]:
     """The objects that a node holds, itself or in its lists and maps."""
     nodes, found = [node], []
     for each in nodes:
@@ -83,7 +85,7 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _phrase(node: Node, depth: int = 0) -> str:
+def _phrase(node: SchemaNode, depth: int = 0) -> str:
     if {type(shape) for shape in node.shapes} >= {Object, Array, Text, Numbers}:
         return "any JSON value"
     return " or ".join(dict.fromkeys(_shape_phrase(shape, depth) for shape in node.shapes))

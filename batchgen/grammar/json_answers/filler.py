@@ -13,8 +13,8 @@ from batchgen.grammar.schema.numbers import Numbers, exact
 from batchgen.grammar.schema.shapes import (
     Array,
     Constants,
-    Node,
     Object,
+    SchemaNode,
     Shape,
     Text,
     children,
@@ -28,10 +28,10 @@ _MAX_SEARCHES = 64
 _MAX_VARIATIONS = 256
 
 
-def settle(root: Node) -> None:
+def settle(root: SchemaNode) -> None:
     """Give each node its shortest value, and drop whatever no value can satisfy."""
     nodes = reachable(root)
-    parents: dict[Node, list[Node]] = {node: [] for node in nodes}
+    parents: dict[SchemaNode, list[SchemaNode]] = {node: [] for node in nodes}
     for node in nodes:
         for child in dict.fromkeys(children(node)):
             parents[child].append(node)
@@ -60,7 +60,7 @@ def preferred(texts: Sequence[str | None]) -> str | None:
 
 def finish_array(shape: Array, items: Sequence[str]) -> str | None:
     items, length = list(items), 0
-    unused: dict[Node, Iterator[str]] = {}
+    unused: dict[SchemaNode, Iterator[str]] = {}
     while len(items) < shape.min_items:
         if (node := shape.item(len(items))) is None:
             return None
@@ -107,7 +107,7 @@ def _cost(text: str) -> int:
     return 0 if text == "null" else len(text.encode())
 
 
-def _shortest(shape: Shape, node: Node, leaves: dict[Shape, str | None]) -> str | None:
+def _shortest(shape: Shape, node: SchemaNode, leaves: dict[Shape, str | None]) -> str | None:
     try:
         if isinstance(shape, Array):
             text = finish_array(shape, [])
@@ -129,7 +129,7 @@ def _shortest(shape: Shape, node: Node, leaves: dict[Shape, str | None]) -> str 
     return text
 
 
-def _unused(node: Node, used: Collection[str]) -> Iterator[str]:
+def _unused(node: SchemaNode, used: Collection[str]) -> Iterator[str]:
     """Values that are not in `used`, which may grow meanwhile."""
     if node.shortest is not None:
         values = chain([node.shortest], *map(_distinct, node.shapes))
@@ -180,7 +180,7 @@ def _distinct_strings(strings: Strings) -> Iterator[str]:
 def _variations(shape: Array | Object, depth: int) -> Iterator[str | None]:
     """The shortest array or object, then those that differ from it in one place, then in several."""
 
-    def values(node: Node | None, most: int = 8 if depth else _MAX_VARIATIONS) -> Iterator[str]:
+    def values(node: SchemaNode | None, most: int = 8 if depth else _MAX_VARIATIONS) -> Iterator[str]:
         for inner in node.shapes if node and depth < 2 else ():
             yield from islice(_distinct(inner, depth + 1), most)
 
@@ -220,14 +220,14 @@ def _pruned(shape: Shape) -> Shape:
     return shape
 
 
-def _too_long(node: Node) -> JobError:
+def _too_long(node: SchemaNode) -> JobError:
     return JobError(
         f"schema: the shortest value for {node.pointer} is longer than the limit of {MAX_SHORTEST:,} "
         "characters. Lower `minItems`, `minProperties` or `minLength`, or put less in `required`"
     )
 
 
-def _impossible(node: Node) -> JobError:
+def _impossible(node: SchemaNode) -> JobError:
     seen = {node}
     while blocked := [child for child in _needed(node) if child.shortest is None]:
         if blocked[0] in seen:
@@ -239,7 +239,7 @@ def _impossible(node: Node) -> JobError:
     return JobError(f"schema: no value can satisfy {node.conflict} at {node.pointer}. Loosen or remove it")
 
 
-def _needed(node: Node) -> Iterator[Node]:
+def _needed(node: SchemaNode) -> Iterator[SchemaNode]:
     for shape in node.shapes:
         if isinstance(shape, Object):
             yield from (each.node for each in shape.properties if each.required)

@@ -11,7 +11,7 @@ import jsonschema_rs
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Closed, OpenLabels, Summary, Veto
+from batchgen.grammar.answer import Closed, OpenLabels, PrefixSummary, Veto
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.json_answers.budget import usual_tokens
 from batchgen.grammar.json_answers.closing import close_json
@@ -24,23 +24,32 @@ from batchgen.grammar.json_answers.partial import Partial, is_too_deep, read_par
 from batchgen.grammar.json_answers.prefixes import summarise_json
 from batchgen.grammar.json_answers.unique import repeat_veto, unique_arrays, without_repeats
 from batchgen.grammar.limits import MAX_ANSWER_DEPTH
-from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.numbers import Numbers
 from batchgen.grammar.schema.reader import read_schema
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, reachable, shape_admits, to_json
+from batchgen.grammar.schema.shapes import (
+    Array,
+    Constants,
+    Object,
+    SchemaNode,
+    reachable,
+    shape_admits,
+    to_json,
+)
 from batchgen.grammar.schema.strings import TooIntricate
 from batchgen.text.digits import Written
 
 
 class JsonFormat(AnswerFormat):
     def __init__(self, schema: object) -> None:
-        document = Document(schema)
+        document = SchemaDocument(schema)
         self._root = root = read_schema(document)
         self._validator = document.validator(document.root)
         settle(root)
         self._columns = Columns(root)
         self._set_grammar("schema", write_lark(root), to_json(document.source))
         self.json_schema = document.source
+        self.form = {"schema": document.source}
         self.warnings = document.warnings()
         self.fields, self.is_record = self._columns.fields, self._columns.is_record
         self.labels = _labels(root)
@@ -64,7 +73,7 @@ class JsonFormat(AnswerFormat):
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return self._columns.arrays(texts)
 
-    def summarise(self, prefix: bytes) -> Summary | None:
+    def summarise(self, prefix: bytes) -> PrefixSummary | None:
         return summarise_json(self._root, prefix)
 
     def open_labels(self, prefix: bytes) -> OpenLabels | None:
@@ -129,7 +138,7 @@ def _as_written(value: Any) -> str:
     return value.text if isinstance(value, Written) else to_json(value)
 
 
-def _labels(root: Node) -> tuple[str, ...]:
+def _labels(root: SchemaNode) -> tuple[str, ...]:
     """The strings that the model has to choose among. A lone constant is no choice."""
     lists = (shape.texts for node in reachable(root) for shape in node.shapes if isinstance(shape, Constants))
     texts = dict.fromkeys(text for texts in lists if len(texts) > 1 for text in texts)
@@ -146,7 +155,7 @@ def _as_json(value: Any) -> object:
     return to_jsonable_python(value)
 
 
-def _in_order(node: Node | None, value: Any, where: str) -> Any:
+def _in_order(node: SchemaNode | None, value: Any, where: str) -> Any:
     """A valid value with its keys in the schema's order, and its whole numbers as the grammar has them."""
     shapes = sorted(node.shapes if node else (), key=lambda shape: not shape_admits(shape, value))
     for shape in shapes:

@@ -9,12 +9,21 @@ from collections.abc import Iterable
 from batchgen.errors import JobError
 from batchgen.grammar.limits import MAX_GRAMMAR_BYTES, MAX_RULES
 from batchgen.grammar.schema.numbers import Numbers
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, Shape, Text, reachable, to_json
+from batchgen.grammar.schema.shapes import (
+    Array,
+    Constants,
+    Object,
+    SchemaNode,
+    Shape,
+    Text,
+    reachable,
+    to_json,
+)
 
 _COMMA = '", "'
 
 
-def write_lark(root: Node) -> str:
+def write_lark(root: SchemaNode) -> str:
     return _Writer(root).write()
 
 
@@ -23,7 +32,7 @@ def literal(text: str) -> str:
 
 
 class _Writer:
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: SchemaNode) -> None:
         self._names = {node: f"n{index}" for index, node in enumerate(reachable(root))}
         self._symbols: dict[str, str] = {}
         self._leaves: dict[Shape, str] = {}

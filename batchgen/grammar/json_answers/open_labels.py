@@ -4,10 +4,10 @@ import json
 
 from batchgen.grammar.answer import OpenLabels, among
 from batchgen.grammar.json_answers.partial import read_partial
-from batchgen.grammar.schema.shapes import Array, Node, Object, constants
+from batchgen.grammar.schema.shapes import Array, Object, SchemaNode, constants
 
 
-def open_json_labels(root: Node, prefix: bytes) -> OpenLabels | None:
+def open_json_labels(root: SchemaNode, prefix: bytes) -> OpenLabels | None:
     partial = read_partial(prefix.decode(errors="surrogateescape"))
     nodes, path = [root], ""
     for frame in partial.frames:

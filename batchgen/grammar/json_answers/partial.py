@@ -11,7 +11,7 @@ _WORDS = ("true", "false", "null")
 
 
 @dataclass
-class Frame:
+class ParseFrame:
     """An array or object that is still open. Its finished parts are kept as JSON text."""
 
     start: int
@@ -37,18 +37,18 @@ class Partial:
     """The open frames from the outside in, and the key or scalar that may not have ended yet."""
 
     text: str
-    frames: list[Frame]
+    frames: list[ParseFrame]
     tail: str
 
 
 def read_partial(text: str) -> Partial:
-    frames: list[Frame] = []
+    frames: list[ParseFrame] = []
     for match in _TOKEN.finditer(text):
         token = match[0]
         if token in ("[", "{"):
             if len(frames) == MAX_ANSWER_DEPTH:
                 return Partial(text[: match.start()], frames, "")
-            frames.append(Frame(match.start(), match.end(), token == "{"))
+            frames.append(ParseFrame(match.start(), match.end(), token == "{"))
         elif token in ("]", "}"):
             start = frames.pop().start
             if not frames:

@@ -2,14 +2,14 @@
 
 import json
 
-from batchgen.grammar.answer import MAX_VERBATIM, Summary, split_last_character
-from batchgen.grammar.json_answers.partial import Frame, read_partial, whole_characters
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, Shape, Text
+from batchgen.grammar.answer import MAX_VERBATIM, PrefixSummary, split_last_character
+from batchgen.grammar.json_answers.partial import ParseFrame, read_partial, whole_characters
+from batchgen.grammar.schema.shapes import Array, Constants, Object, SchemaNode, Shape, Text
 
 _MAX_LENGTH = 1_200
 
 
-def summarise_json(root: Node, prefix: bytes) -> Summary | None:
+def summarise_json(root: SchemaNode, prefix: bytes) -> PrefixSummary | None:
     """Finished values become `""`, an object keeps only its last key, and a plain string only its length.
 
     From where a union leaves the shape in doubt, the text is kept as it is.
@@ -19,7 +19,7 @@ def summarise_json(root: Node, prefix: bytes) -> Summary | None:
     if partial.text != text:
         return None
     starts = [*(frame.start for frame in partial.frames), len(text) - len(partial.tail)]
-    node: Node | None = root
+    node: SchemaNode | None = root
     outline, depth = "", 0
     for frame in partial.frames:
         if (found := _outline(_only_shape(node, text[frame.start]), frame)) is None:
@@ -37,10 +37,10 @@ def summarise_json(root: Node, prefix: bytes) -> Summary | None:
         in_plain_text = not rest and not unfinished
     if len(rest) > MAX_VERBATIM or len(outline) > _MAX_LENGTH:
         return None
-    return Summary((outline + rest).encode() + unfinished, in_plain_text)
+    return PrefixSummary((outline + rest).encode() + unfinished, in_plain_text)
 
 
-def _outline(shape: Shape | None, frame: Frame) -> tuple[str, Node | None] | None:
+def _outline(shape: Shape | None, frame: ParseFrame) -> tuple[str, SchemaNode | None] | None:
     """What stands for the frame's finished parts, and the node of the part being written."""
     count = len(frame.items)
     if isinstance(shape, Array):
@@ -55,7 +55,7 @@ def _outline(shape: Shape | None, frame: Frame) -> tuple[str, Node | None] | Non
     return "{" + ", ".join(f'{key}: ""' for key in keys), node
 
 
-def _only_shape(node: Node | None, opener: str) -> Shape | None:
+def _only_shape(node: SchemaNode | None, opener: str) -> Shape | None:
     kind = {"{": Object, "[": Array, '"': Text}[opener]
     found = [
         shape

@@ -10,15 +10,23 @@ from typing import Any
 from batchgen.grammar.answer import Veto
 from batchgen.grammar.json_answers.partial import read_partial
 from batchgen.grammar.schema.keywords import identity
-from batchgen.grammar.schema.shapes import Array, Constants, Node, Object, constants, reachable, shape_admits
+from batchgen.grammar.schema.shapes import (
+    Array,
+    Constants,
+    Object,
+    SchemaNode,
+    constants,
+    reachable,
+    shape_admits,
+)
 
 
-def unique_arrays(root: Node) -> list[Array]:
+def unique_arrays(root: SchemaNode) -> list[Array]:
     shapes = (shape for node in reachable(root) for shape in node.shapes)
     return [shape for shape in shapes if isinstance(shape, Array) and shape.unique]
 
 
-def without_repeats(node: Node | None, value: Any) -> Any:
+def without_repeats(node: SchemaNode | None, value: Any) -> Any:
     shape = next((shape for shape in node.shapes if shape_admits(shape, value)), None) if node else None
     if isinstance(shape, Object):
         return {name: without_repeats(shape.member(name), member) for name, member in value.items()}
@@ -28,11 +36,11 @@ def without_repeats(node: Node | None, value: Any) -> Any:
     return list({identity(item): item for item in items}.values()) if shape.unique else items
 
 
-def repeat_veto(root: Node, prefix: bytes) -> Veto | None:
+def repeat_veto(root: SchemaNode, prefix: bytes) -> Veto | None:
     partial = read_partial(prefix.decode(errors="surrogateescape"))
     if not partial.frames or (frame := partial.frames[-1]).is_object:
         return None
-    nodes: set[Node | None] = {root}
+    nodes: set[SchemaNode | None] = {root}
     for outer in partial.frames[:-1]:
         shapes = [shape for node in nodes if node for shape in node.shapes]
         if outer.is_object:

@@ -21,7 +21,7 @@ class Chars:
 
 
 @dataclass(frozen=True, eq=False)
-class Chain:
+class Concat:
     parts: tuple["Regex", ...]
 
 
@@ -37,8 +37,8 @@ class Repeat:
     high: int | None
 
 
-Regex = Chars | Chain | Either | Repeat
-EMPTY = Chain(())
+Regex = Chars | Concat | Either | Repeat
+EMPTY = Concat(())
 ANYTHING = Repeat(Chars(charsets.ANY), 0, None)
 
 
@@ -74,9 +74,9 @@ def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Patter
         items = items[anchored:]
         while (anchored or not search) and items and _is_lookahead(items[0]):
             operation, (_, body) = items.pop(0)
-            ahead = translator.chain(list(body), left=False, right=True)
+            ahead = translator.concat(list(body), left=False, right=True)
             (required if operation.name == "ASSERT" else forbidden).append(ahead)
-        main = translator.chain(items, left=search and not anchored, right=search)
+        main = translator.concat(items, left=search and not anchored, right=search)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(getattr(error, "msg", "it is too large")) from error
     return Pattern(source, (main, *required), tuple(forbidden), translator.exact)
@@ -134,7 +134,7 @@ class _Translator:
         self._ranges = 0
         self._groups: dict[int, Regex] = {}
 
-    def chain(self, items: Sequence[Any], left: bool | None = None, right: bool | None = None) -> Regex:
+    def concat(self, items: Sequence[Any], left: bool | None = None, right: bool | None = None) -> Regex:
         while left is not None and items and _is_anchor(items[0], "AT_BEGINNING"):
             items, left = items[1:], False
         while right is not None and items and _is_anchor(items[-1], "AT_END"):
@@ -146,20 +146,20 @@ class _Translator:
             self._item(item, left if index == 0 else None, right if index == last else None)
             for index, item in enumerate(items)
         ]
-        return parts[0] if len(parts) == 1 else Chain(tuple(parts))
+        return parts[0] if len(parts) == 1 else Concat(tuple(parts))
 
     def _item(self, item: Any, left: bool | None, right: bool | None) -> Regex:
         operation, argument = item[0].name, item[1]
         if operation == "BRANCH":
-            return Either(tuple(self.chain(list(option), left, right) for option in argument[1]))
+            return Either(tuple(self.concat(list(option), left, right) for option in argument[1]))
         if operation == "SUBPATTERN":
             number, added, removed, body = argument
             outer, self._flags = self._flags, (self._flags | added) & ~removed
-            group = self._groups[number] = self.chain(list(body), left, right)
+            group = self._groups[number] = self.concat(list(body), left, right)
             self._flags = outer
             return group
         core = self._core(operation, argument)
-        return Chain((*[ANYTHING] * bool(left), core, *[ANYTHING] * bool(right))) if left or right else core
+        return Concat((*[ANYTHING] * bool(left), core, *[ANYTHING] * bool(right))) if left or right else core
 
     def _core(self, operation: str, argument: Any) -> Regex:
         if operation == "LITERAL":
@@ -173,9 +173,9 @@ class _Translator:
         self.exact &= operation in ("MAX_REPEAT", "MIN_REPEAT")
         if operation.endswith("_REPEAT"):
             low, high, body = argument
-            return Repeat(self.chain(list(body)), low, None if high == _parser.MAXREPEAT else high)
+            return Repeat(self.concat(list(body)), low, None if high == _parser.MAXREPEAT else high)
         if operation == "ATOMIC_GROUP":
-            return self.chain(list(argument))
+            return self.concat(list(argument))
         if operation == "GROUPREF":
             return self._groups.get(argument, ANYTHING)
         return ANYTHING if operation == "GROUPREF_EXISTS" else EMPTY

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchgen.errors import JobError
 from batchgen.grammar.limits import MAX_EXPANSIONS, MAX_SCHEMA_DEPTH, MAX_VARIANTS
-from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.sites import REFERENCES, Site
 
 
@@ -31,7 +31,7 @@ class Clause:
 
 
 class Expander:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._known: dict[Site, list[Clause]] = {}
         # The validator remembers nothing, so it visits a subschema once for every way to reach it.

@@ -44,7 +44,7 @@ _EXPECTED = {
 }
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, schema: object) -> None:
         self.source = _plain_copy(schema)
         if not isinstance(self.source, dict | bool):

@@ -11,15 +11,15 @@ from batchgen.grammar.limits import MAX_NODES, MAX_SHORTEST
 from batchgen.grammar.schema import keywords
 from batchgen.grammar.schema.arrow_names import checked_type, decimal_pattern
 from batchgen.grammar.schema.clauses import Clause, Expander
-from batchgen.grammar.schema.document import Document
+from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.exclusion import Excluder, Variant, numbers_outside, text_outside
 from batchgen.grammar.schema.shapes import (
     Array,
     Constants,
     Extra,
-    Node,
     Object,
     Property,
+    SchemaNode,
     Shape,
     Text,
     to_json,
@@ -29,31 +29,31 @@ from batchgen.grammar.schema.sites import ASSERTIONS, Site
 _SIMPLE = ("enum", "const", "type", "$ref", "allOf", "anyOf")
 
 
-def read_schema(document: Document) -> Node:
+def read_schema(document: SchemaDocument) -> SchemaNode:
     return _Reader(document).read()
 
 
 class _Reader:
     """Makes one node for each distinct set of subschemas, which is what ends a recursion."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._expander = Expander(document)
         self._excluder = Excluder(self._expander)
-        self._nodes: dict[Clause, Node] = {}
-        self._unread: deque[tuple[Node, Clause]] = deque()
-        self._root = Node("#")
+        self._nodes: dict[Clause, SchemaNode] = {}
+        self._unread: deque[tuple[SchemaNode, Clause]] = deque()
+        self._root = SchemaNode("#")
 
-    def read(self) -> Node:
+    def read(self) -> SchemaNode:
         self._unread.append((self._root, Clause((self._document.root,))))
         while self._unread:
             self._fill(*self._unread.popleft())
         return self._root
 
-    def _node(self, sites: Sequence[Site], unless: Sequence[Site] = ()) -> Node:
+    def _node(self, sites: Sequence[Site], unless: Sequence[Site] = ()) -> SchemaNode:
         key = Clause(tuple(dict.fromkeys(sites)), tuple(unless))
         if key not in self._nodes:
-            self._nodes[key] = Node(sites[0].pointer if sites else "#")
+            self._nodes[key] = SchemaNode(sites[0].pointer if sites else "#")
             self._unread.append((self._nodes[key], key))
             if len(self._nodes) > MAX_NODES:
                 raise JobError(
@@ -62,7 +62,7 @@ class _Reader:
                 )
         return self._nodes[key]
 
-    def _fill(self, node: Node, key: Clause) -> None:
+    def _fill(self, node: SchemaNode, key: Clause) -> None:
         clauses = [clause & Clause(unless=key.unless) for clause in self._expander.expand(key.sites)]
         always = Clause(tuple(self._expander.unconditional(key.sites)))
         node.is_record = any(always.values("properties"))
@@ -86,7 +86,7 @@ class _Reader:
         named = (k for site in always.sites if isinstance(site.schema, dict) for k in site.schema)
         node.conflict = ", ".join(f"`{k}`" for k in dict.fromkeys(named) if k in ASSERTIONS) or "`false`"
 
-    def _shapes(self, clause: Clause, node: Node) -> Iterator[Shape]:
+    def _shapes(self, clause: Clause, node: SchemaNode) -> Iterator[Shape]:
         if (values := keywords.listed_values(clause)) is not None:
             yield self._constants(clause, values)
             return
@@ -183,7 +183,7 @@ class _Reader:
                 properties, self._extras(clause, taken, name_rules, is_free) if is_open else (), low, high
             )
 
-    def _member(self, clause: Clause, name: str, variant: Variant, name_rules: list[Site]) -> Node:
+    def _member(self, clause: Clause, name: str, variant: Variant, name_rules: list[Site]) -> SchemaNode:
         for rule in name_rules:
             if not self._passes(rule, name):
                 return self._node([rule.derive("unmet", False)])

@@ -11,7 +11,7 @@ from batchgen.grammar.schema.strings import Strings
 
 
 @dataclass(eq=False)
-class Node:
+class SchemaNode:
     """The values allowed at one place: those of any of its shapes. Nodes may form cycles."""
 
     pointer: str
@@ -38,13 +38,13 @@ class Text:
 
 @dataclass(frozen=True)
 class Array:
-    first: tuple[Node, ...]
-    rest: Node | None
+    first: tuple[SchemaNode, ...]
+    rest: SchemaNode | None
     min_items: int
     max_items: int | None
     unique: bool
 
-    def item(self, index: int) -> Node | None:
+    def item(self, index: int) -> SchemaNode | None:
         if self.max_items is not None and index >= self.max_items:
             return None
         return self.first[index] if index < len(self.first) else self.rest
@@ -58,7 +58,7 @@ class Array:
 @dataclass(frozen=True)
 class Property:
     name: str
-    node: Node
+    node: SchemaNode
     required: bool
 
 
@@ -66,8 +66,8 @@ class Property:
 class Extra:
     """Members with names of the model's choosing. They come after the listed ones."""
 
-    names: Node
-    node: Node
+    names: SchemaNode
+    node: SchemaNode
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,10 @@ class Object:
     max_properties: int | None
 
     @cached_property
-    def _listed(self) -> dict[str, Node]:
+    def _listed(self) -> dict[str, SchemaNode]:
         return {each.name: each.node for each in self.properties}
 
-    def member(self, name: str) -> Node | None:
+    def member(self, name: str) -> SchemaNode | None:
         listed = self._listed.get(name)
         return listed or next((extra.node for extra in self.extras if admits(extra.names, name)), None)
 
@@ -94,7 +94,7 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
 
 
-def children(node: Node) -> Iterator[Node]:
+def children(node: SchemaNode) -> Iterator[SchemaNode]:
     for shape in node.shapes:
         if isinstance(shape, Array):
             yield from shape.first
@@ -104,7 +104,7 @@ def children(node: Node) -> Iterator[Node]:
             yield from (child for extra in shape.extras for child in (extra.names, extra.node))
 
 
-def reachable(root: Node) -> list[Node]:
+def reachable(root: SchemaNode) -> list[SchemaNode]:
     nodes, seen = [root], {root}
     for node in nodes:
         for child in children(node):
@@ -114,7 +114,7 @@ def reachable(root: Node) -> list[Node]:
     return nodes
 
 
-def constants(node: Node) -> tuple[str, ...] | None:
+def constants(node: SchemaNode) -> tuple[str, ...] | None:
     """The node's values as JSON, when they are listed or are a few integers."""
     texts: list[str] = []
     for shape in node.shapes:
@@ -127,10 +127,10 @@ def constants(node: Node) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(texts))
 
 
-Verdicts = dict[tuple[Node, int], bool]
+Verdicts = dict[tuple[SchemaNode, int], bool]
 
 
-def admits(node: Node | None, value: Any, known: Verdicts | None = None) -> bool:
+def admits(node: SchemaNode | None, value: Any, known: Verdicts | None = None) -> bool:
     """`known` holds the parts already judged, or a recursive union would take exponential time."""
     if node is None:
         return False

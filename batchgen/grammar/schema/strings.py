@@ -9,7 +9,7 @@ from itertools import count
 
 from batchgen.grammar.limits import MAX_SHORTEST
 from batchgen.grammar.regex import charsets
-from batchgen.grammar.regex.patterns import Chain, Chars, Either, Regex, Repeat
+from batchgen.grammar.regex.patterns import Chars, Concat, Either, Regex, Repeat
 
 _MAX_STEPS = 5_000  # beyond one for each character that is needed
 _MAX_THREADS = 30_000
@@ -96,7 +96,7 @@ class Strings:
 
 
 def one_of(texts: Iterable[str]) -> Regex:
-    return Either(tuple(Chain(tuple(Chars(charsets.of(c)) for c in text)) for text in texts))
+    return Either(tuple(Concat(tuple(Chars(charsets.of(c)) for c in text)) for text in texts))
 
 
 def _settle(rests: Iterable[_Rest]) -> _State:
@@ -112,7 +112,7 @@ def _settle(rests: Iterable[_Rest]) -> _State:
         regex, made, tail = rest
         if isinstance(regex, Either):
             stack += [(option, 0, tail) for option in regex.options]
-        elif isinstance(regex, Chain):
+        elif isinstance(regex, Concat):
             stack.append((regex.parts[made], 0, (regex, made + 1, tail)) if made < len(regex.parts) else tail)
         elif isinstance(regex, Repeat):
             if made >= regex.low:
@@ -164,7 +164,7 @@ def _fewest(regex: Regex, made: int, known: dict[Regex, int]) -> int:
         return known[regex]
     if isinstance(regex, Chars):
         return 1
-    if isinstance(regex, Chain):
+    if isinstance(regex, Concat):
         fewest = sum(_fewest(part, 0, known) for part in regex.parts[made:])
     elif isinstance(regex, Either):
         fewest = min(_fewest(option, 0, known) for option in regex.options)
@@ -179,15 +179,15 @@ def _most(regex: Regex) -> int | None:
     if isinstance(regex, Repeat):
         body = _most(regex.body)
         return None if body is None or regex.high is None else body * regex.high
-    lengths = [_most(part) for part in (regex.parts if isinstance(regex, Chain) else regex.options)]
+    lengths = [_most(part) for part in (regex.parts if isinstance(regex, Concat) else regex.options)]
     known = [length for length in lengths if length is not None]
     if len(known) < len(lengths):
         return None
-    return sum(known) if isinstance(regex, Chain) else max(known)
+    return sum(known) if isinstance(regex, Concat) else max(known)
 
 
 def _write(regex: Regex, as_json: bool) -> str:
-    if isinstance(regex, Chain):
+    if isinstance(regex, Concat):
         return "".join(_write(part, as_json) for part in regex.parts) or "(?:)"
     if isinstance(regex, Either):
         return "(" + "|".join(_write(option, as_json) for option in regex.options) + ")"
