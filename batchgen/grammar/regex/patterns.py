@@ -66,7 +66,7 @@ def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Patter
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # `[[` and `--` in a class are ordinary characters
-            tree = _parser.parse(_as_python(source))
+            tree = _parser.parse(_as_python(strict_spelling(source)))
         translator = _Translator(tree.state.flags, unicode)
         required, forbidden = list[Regex](), list[Regex]()
         items = list(tree)
@@ -80,6 +80,17 @@ def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Patter
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(getattr(error, "msg", "it is too large")) from error
     return Pattern(source, (main, *required), tuple(forbidden), translator.exact)
+
+
+def strict_spelling(source: str) -> str:
+    r"""JavaScript reads the dash in `[\w-.]`, and `\<`, as plain characters. Python or Rust would not."""
+    pieces, in_class = [""], False
+    for piece in re.findall(r"\\.|.", source, re.S):
+        in_class = piece != "]" if in_class else piece == "["
+        if in_class and piece == "-" and pieces[-1].lower() in (r"\w", r"\d", r"\s"):
+            piece = r"\-"
+        pieces.append(piece[1] if piece in (r"\<", r"\>") else piece)
+    return "".join(pieces)
 
 
 def _as_python(source: str) -> str:
@@ -103,8 +114,6 @@ def _as_python(source: str) -> str:
         elif not in_class:
             in_class = piece == "["
             piece = {"(?<": "(?P<", "[^]": r"[\x00-\U0010ffff]", r"\z": r"\Z"}.get(piece, piece)
-        elif piece == "-" and pieces[-1] in (r"\w", r"\d", r"\s", r"\W", r"\D", r"\S"):
-            piece = r"\-"
         else:
             in_class = not piece.endswith("]") or piece == r"\]"
         pieces.append(piece)

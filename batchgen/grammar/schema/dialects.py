@@ -3,16 +3,15 @@
 Each function changes a working copy in place, and keeps its meaning.
 """
 
-import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, walk
+from batchgen.grammar.regex.patterns import strict_spelling
+from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, steps_of, walk
 
 _ANNOTATION_TYPES = {"examples": list, "deprecated": bool, "readOnly": bool, "writeOnly": bool}
 _FLAGS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 _URI_CHARACTERS = "%/#:?@!$&'()*+,;="
-_SHORTHANDS = (r"\w", r"\d", r"\s", r"\W", r"\D", r"\S")
 
 
 def standardise(root: Site) -> None:
@@ -79,20 +78,9 @@ def _mend_annotations(schema: dict[str, Any]) -> None:
 
 def _respell_patterns(schema: dict[str, Any]) -> None:
     if isinstance(schema.get("pattern"), str):
-        schema["pattern"] = _strict(schema["pattern"])
+        schema["pattern"] = strict_spelling(schema["pattern"])
     if isinstance(patterns := schema.get("patternProperties"), dict):
-        schema["patternProperties"] = {_strict(source): each for source, each in patterns.items()}
-
-
-def _strict(source: str) -> str:
-    r"""JavaScript reads the dash in `[\w-.]`, and `\<`, as plain characters. The validator does not."""
-    pieces, in_class = [""], False
-    for piece in re.findall(r"\\.|.", source, re.S):
-        in_class = piece != "]" if in_class else piece == "["
-        if in_class and piece == "-" and pieces[-1] in _SHORTHANDS:
-            piece = r"\-"
-        pieces.append(piece[1] if piece in (r"\<", r"\>") else piece)
-    return "".join(pieces)
+        schema["patternProperties"] = {strict_spelling(source): each for source, each in patterns.items()}
 
 
 def _apply_nullable(schema: dict[str, Any]) -> bool:
@@ -115,13 +103,12 @@ def _apply_nullable(schema: dict[str, Any]) -> bool:
 
 def _redirected(reference: str, place: Any, moved: set[int]) -> str:
     """The same target, where a pointer passes through a schema whose keywords have moved."""
-    steps = ["#"]
+    steps: list[str] = []
     try:
-        for step in reference.split("/")[1:]:
-            name = unquote(step).replace("~1", "/").replace("~0", "~")
-            if id(place) in moved and name in place["anyOf"][0]:
+        for step in steps_of(unquote(reference)):
+            if id(place) in moved and step in place["anyOf"][0]:
                 steps, place = [*steps, "anyOf", "0"], place["anyOf"][0]
-            steps, place = [*steps, step], place[int(name) if isinstance(place, list) else name]
+            steps, place = [*steps, step], place[int(step) if isinstance(place, list) else step]
     except (LookupError, ValueError, TypeError):
         return reference
-    return "/".join(steps)
+    return "#" + quote(pointer_to(steps))

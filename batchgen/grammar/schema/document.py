@@ -11,7 +11,7 @@ import jsonschema_rs
 from batchgen.errors import JobError
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
 from batchgen.grammar.schema.dialects import leave_draft_4, standardise
-from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, walk
+from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, steps_of, walk
 from batchgen.grammar.schema.string_formats import INTEGER_FORMATS, OTHER_FORMATS, STRING_FORMATS
 
 _BASE = "https://schema.invalid/root.json"
@@ -76,8 +76,7 @@ class SchemaDocument:
             if fragment and not fragment.startswith("/"):
                 return self._named[f"{address}#{fragment}"]
             target = self._named[address]
-            for step in fragment.split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
+            for step in steps_of(fragment):
                 target = target.child(int(step) if isinstance(target.schema, list) else step)
         except (LookupError, ValueError, TypeError) as error:
             raise site.error(keyword, f"names {site.get(keyword)}, which is not in the schema") from error

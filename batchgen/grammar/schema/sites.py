@@ -53,6 +53,10 @@ def pointer_to(path: Any) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
+def steps_of(pointer: str) -> list[str]:
+    return [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+
+
 def walk(site: Site) -> Iterator[Site]:
     """Each subschema that is an object, parents first, whether or not the document is valid."""
     if not isinstance(site.schema, dict):
