@@ -1,7 +1,7 @@
 """The engine: token ids and a guide in, token ids out."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, Protocol, runtime_checkable
@@ -71,6 +71,11 @@ class Engine:
         return bool(self._ready or self.scheduler.waiting or self.scheduler.running)
 
     @property
+    def num_waiting(self) -> int:
+        """How many requests are queued for a place in the batch."""
+        return len(self.scheduler.waiting)
+
+    @property
     def hungry(self) -> bool:
         """Whether the next step could use more requests than are waiting."""
         scheduler = self.scheduler
@@ -96,6 +101,13 @@ class Engine:
             self._run(step)
         finished, self._ready = self._ready, []
         return finished
+
+    def withdraw(self, requests: Collection[Request]) -> list[Request]:
+        """Drop and return those of the requests that are waiting, and have no token chosen yet."""
+        unbegun = [each for each in self.scheduler.waiting if not each.begun and each.request in requests]
+        for sequence in unbegun:
+            self.scheduler.withdraw(sequence)
+        return [sequence.request for sequence in unbegun]
 
     def cancel(self) -> None:
         """Drop every request. It is safe after any exception, and the cache keeps nothing."""
@@ -164,7 +176,8 @@ class Engine:
         """Halve the batch. A sequence that runs out of memory one token at a time fails alone."""
         scheduler = self.scheduler
         if failed.num_tokens == 1:
-            self._ready.append(scheduler.waiting.popleft().completion("the model ran out of memory"))
+            scheduler.withdraw(sequence := scheduler.waiting[0])
+            self._ready.append(sequence.completion("the model ran out of memory"))
             return
         size = failed.num_tokens // 2
         sequences = min(scheduler.limits.max_sequences, size)

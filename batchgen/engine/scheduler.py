@@ -143,6 +143,10 @@ class Scheduler:
             self._release(sequence)
         return finished
 
+    def withdraw(self, sequence: Sequence) -> None:
+        """Forget a waiting sequence."""
+        self.waiting.remove(sequence)
+
     def preempt(self) -> None:
         """Take the youngest sequence's pages. It keeps its tokens, and is the next to be admitted."""
         sequence = self.running.pop()

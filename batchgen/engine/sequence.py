@@ -49,6 +49,11 @@ class Sequence:
         self.num_given = len(self.tokens)  # those before the first choice, which other sequences may share
 
     @property
+    def begun(self) -> bool:
+        """Whether the model has chosen a token for it."""
+        return len(self.tokens) > self.num_given
+
+    @property
     def num_output(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 

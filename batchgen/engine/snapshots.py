@@ -67,6 +67,10 @@ class SnapshotScheduler(Scheduler):
             self._drop(key)
         super().abandon(step)
 
+    def withdraw(self, sequence: Sequence) -> None:
+        super().withdraw(sequence)
+        self._keys.pop(sequence, None)
+
     def _admit(self, step: Step) -> Sequence | None:
         return super()._admit(step) if len(self.running) < self._most_running else None
 

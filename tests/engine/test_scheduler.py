@@ -166,6 +166,21 @@ def test_cancelling_leaves_a_usable_engine():
     assert list(done.tokens) == one_by_one([2, 3], [], 9)
 
 
+def test_only_requests_that_have_not_begun_are_withdrawn():
+    engine = Engine(ScriptedModel(script), PagePool(20), Limits(64, 2))
+    running, preempted, unwanted, kept = requests = [Request([n], FreeGuide(WIDTH), 5) for n in range(4)]
+    for request in requests:
+        engine.submit(request)
+    engine.step()
+    engine.scheduler.preempt()
+    assert engine.num_waiting == 3
+
+    assert engine.withdraw({running, preempted, unwanted}) == [unwanted]
+
+    assert engine.num_waiting == 2
+    assert {done.request for done in engine.generate([])} == {running, preempted, kept}
+
+
 def test_sampled_answers_depend_on_seed_sample_and_prompt_alone():
     def answers(limits, order, **sampling):
         prompts = branching_prompts(random.Random(3), 10)
