@@ -27,7 +27,7 @@ from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.families import decoder_config
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.request import AnyToken, Request
-from batchgen.engine.settings import Demand, EngineSettings
+from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.tools.doctor import hardware
 from benchmarks.ceiling import layer_flops
 
@@ -133,7 +133,7 @@ def main() -> None:
     config = decoder_config({"model_type": "llama", **raw}, "bfloat16")
     settings = EngineSettings(kernels="triton", speculate="off")
     with torch.inference_mode():
-        kernels = loader.choose_kernels(settings, "auto")
+        kernels = loader.choose_kernels(settings, Precision())
         model = build_checked(
             lambda own: Decoder(config, RandomWeights(own), own), kernels, config.vocab_size
         )

@@ -82,7 +82,7 @@ def generate_rows(entries: list[Entry], model_name: str, max_tokens: int | None)
         return counts
     demand = Demand(len(asked), model.config.context_length, 0)
     settings, usage = EngineSettings(kv_cache=2 << 30), Usage()
-    generation = Generation(lambda: start_local_engine(model, job.model.dtype, settings, demand), usage)
+    generation = Generation(lambda: start_local_engine(model, job.model.precision, settings, demand), usage)
     for step in generation.steps(Prompt(question.key(PROMPT), question, PROMPT) for question in asked):
         for done in step:
             entry, answer = asked[done.prompt.question], done.answer

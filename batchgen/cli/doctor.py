@@ -28,7 +28,7 @@ def command(file: str | None, settings: Sequence[str], terminal: Terminal) -> No
       batchgen doctor
       batchgen doctor job.yaml --set engine.kernels=avx2
     """
-    from batchgen.engine.settings import EngineSettings
+    from batchgen.engine.settings import EngineSettings, Precision
     from batchgen.job.file import load_job
 
     if settings and file is None:
@@ -36,7 +36,7 @@ def command(file: str | None, settings: Sequence[str], terminal: Terminal) -> No
     job = load_job(file, settings=settings) if file else None
     from batchgen.tools.doctor import diagnose
 
-    found = diagnose(job.engine, job.model.precision) if job else diagnose(EngineSettings())
+    found = diagnose(job.engine, job.model.precision) if job else diagnose(EngineSettings(), Precision())
     terminal.exit_code = 0 if found.ok else 1
     terminal.result(found.as_dict(), _text(found))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchgen.answering.engines import EngineStarter
 from batchgen.cluster.folders import Folder
-from batchgen.engine.settings import Demand, EngineSettings
+from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.grammar.json_answers.json_format import JsonFormat
@@ -39,7 +39,7 @@ class QuestionBrief:
             _plain_form(question.format), options, question.preamble, question.priors, question.fingerprint
         )
 
-    def build(self, model: LanguageModel, precision: str) -> Question:
+    def build(self, model: LanguageModel, precision: Precision) -> Question:
         answer_format = load_format(**self.form, base=Path())
         question = Question(model, precision, answer_format, QuestionSpec(**self.options), self.preamble)
         if self.priors is not None:

@@ -35,18 +35,18 @@ _TORCH_THREADS = torch.get_num_threads()
 
 
 def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
-    name, _, quantize = precision.partition(" ")
-    device = choose_device(settings, quantized=bool(quantize))
+    quantize = precision.quantize is not None
+    device = choose_device(settings, quantized=quantize)
+    asked = None if precision.dtype == "auto" else getattr(torch, precision.dtype)
     if device.type != "cpu" or settings.kernels == "triton":
-        return _gpu_kernels(settings, device, name)
+        return _gpu_kernels(settings, device, asked or default_dtype(device))
     build = settings.native_build()
-    if name == "auto":
-        name = "bfloat16" if build in WITH_BF16 else "int16" if build in WITH_INT16 else "float32"
-    elif name == "float16":
+    if asked == torch.float16:
         raise JobError(
             "`model.dtype: float16` is for GPUs. On a CPU use bfloat16 or float32, or leave it out."
         )
-    dtype = getattr(torch, name)
+    fastest = torch.bfloat16 if build in WITH_BF16 else torch.int16 if build in WITH_INT16 else torch.float32
+    dtype = asked or fastest
     if quantize and build not in WITH_INT8_DOT | WITH_INT16:
         log.warning(
             "These kernels have no 8-bit dot instruction, so `quantize: int8` gains little or no speed."
@@ -63,10 +63,8 @@ def choose_kernels(settings: EngineSettings, precision: Precision) -> Kernels:
     return (ReferenceInt8Kernels if quantize else ReferenceKernels)(dtype)
 
 
-def _gpu_kernels(settings: EngineSettings, device: torch.device, precision: str) -> Kernels:
+def _gpu_kernels(settings: EngineSettings, device: torch.device, dtype: torch.dtype) -> Kernels:
     """On a CPU, Triton's interpreter stands in for the GPU."""
-    automatic = torch.float32 if device.type == "cpu" else default_dtype(device)
-    dtype = automatic if precision == "auto" else getattr(torch, precision)
     if settings.kernels == "reference" or device.type == "mps":
         return ReferenceKernels(dtype, device)
     if device.type == "cuda" and dtype == torch.float32:
@@ -99,7 +97,7 @@ def use_threads(settings: EngineSettings) -> None:
 
 def load_model(source: ModelSource, settings: EngineSettings, precision: Precision) -> BuiltModel:
     kernels, build = choose_kernels(settings, precision), partial(_build, source, settings, precision)
-    if kernels.name != "triton":
+    if kernels.kind != "triton":
         return build(kernels)
     from batchgen.engine.gpu.start import build_checked
 
@@ -119,7 +117,7 @@ def _build(
     gpus = torch.cuda.device_count() - device.index if device.type == "cuda" else 1
     if device.type != "cpu" and gpus < size:
         raise JobError(f"`engine.tensor_parallel` needs {size} GPUs from {device} on, and there are {gpus}.")
-    if kernels.name.startswith("reference"):  # also when Triton has failed its check
+    if kernels.kind == "reference":  # also when Triton has failed its check
         settings = settings.model_copy(update={"kernels": "reference"})
     return ShardedModel(source, size, kernels, partial(_kernels_of_shard, settings, precision, device))
 
@@ -177,7 +175,7 @@ def _engine(
     graphs: bool = False,
     speculator: Speculator | None = None,
 ) -> Engine:
-    if model.kernels.name != "triton":
+    if model.kernels.kind != "triton":
         return Engine(model, pool, limits, speculator)
     from batchgen.engine.gpu.start import triton_engine
 

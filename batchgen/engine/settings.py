@@ -13,11 +13,21 @@ from batchgen.engine.pages import pages_for
 from batchgen.errors import JobError
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
-Precision = str  # a DType, then " int8" if the matrices are quantized
 
 SPECULATION_MODES = ("auto", "always", "off")
 UNPLANNED_IDLE_TOKENS = 32_768
 GPU_DEFAULTS = {"max_batch_tokens": 8192, "max_sequences": 1024}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The numbers that a job asks a model to compute in. Its text is part of every stored key."""
+
+    dtype: DType = "auto"
+    quantize: Literal["int8"] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.quantize}" if self.quantize else self.dtype
 
 
 class EngineSettings(BaseModel):

@@ -77,7 +77,7 @@ class ModelSpec(Section):
 
     @property
     def precision(self) -> Precision:
-        return f"{self.dtype} {self.quantize}" if self.quantize else self.dtype
+        return Precision(self.dtype, self.quantize)
 
     @model_validator(mode="before")
     @classmethod

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from batchgen.engine.request import Request, Sampling
+from batchgen.engine.settings import Precision
 from batchgen.grammar import AnswerFormat, AnswerGuide
 from batchgen.job.spec import QuestionSpec
 from batchgen.model.language_model import LanguageModel
@@ -40,7 +41,7 @@ class Question:
     def __init__(
         self,
         model: LanguageModel,
-        precision: str,
+        precision: Precision,
         answer_format: AnswerFormat,
         spec: QuestionSpec,
         preamble: Preamble,
@@ -79,7 +80,7 @@ class Question:
 
         sampling = self.sampling
         decisive = [
-            [PROMPT_VERSION, model.identity, precision],
+            [PROMPT_VERSION, model.identity, str(precision)],
             [preamble.system, preamble.examples, preamble.chat, preamble.conversation],
             [answer_format.fingerprint, self.constraint.max_tokens, spec.thinking],
             [spec.confidence, spec.calibrate],

@@ -55,7 +55,7 @@ class Diagnosis:
         return asdict(self) | {"ok": self.ok, "checks": checks}
 
 
-def diagnose(settings: EngineSettings, precision: Precision = "auto") -> Diagnosis:
+def diagnose(settings: EngineSettings, precision: Precision) -> Diagnosis:
     loader.use_threads(settings)
     kernels = loader.choose_kernels(settings, precision)
     versions = {"batchgen": __version__, "python": platform.python_version()}
@@ -83,13 +83,13 @@ def hardware(device: torch.device) -> str:
 
 def _checks(kernels: Kernels) -> list[Check]:
     layers = typical_layers()
-    if kernels.name == "triton":
+    if kernels.kind == "triton":
         from batchgen.engine.gpu.check import check_graph, check_triton
         from batchgen.engine.kernels.triton.kernels import TritonKernels
 
         assert isinstance(kernels, TritonKernels)
         return [*check_triton(kernels, layers, _VOCABULARY), check_graph(kernels, layers[0])]
-    if isinstance(kernels, ReferenceKernels) and kernels.device.type == "cpu":
+    if kernels.kind == "reference" and kernels.device.type == "cpu":
         return []
     # The reference on a GPU is itself compared with the reference on the CPU.
     reference = (
@@ -100,9 +100,9 @@ def _checks(kernels: Kernels) -> list[Check]:
 
 def _notes(settings: EngineSettings, kernels: Kernels) -> list[str]:
     notes = []
-    if kernels.device.type == "cpu" and kernels.name == "triton":
+    if kernels.device.type == "cpu" and kernels.kind == "triton":
         notes.append("These kernels ran in Triton's interpreter, and the CUDA graph was imitated.")
-    elif kernels.device.type == "cpu" and isinstance(kernels, ReferenceKernels):
+    elif kernels.device.type == "cpu" and kernels.kind == "reference":
         notes.append("These are the reference kernels, so there is nothing to compare them with.")
     if settings.device == "auto" and kernels.device.type == "cpu" and not torch.cuda.is_available():
         if torch.backends.mps.is_available():

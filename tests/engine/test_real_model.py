@@ -8,7 +8,7 @@ from batchgen.engine.loader import load_model
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
-from batchgen.engine.settings import EngineSettings
+from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.job.spec import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.support.guides import FreeGuide
@@ -49,7 +49,7 @@ def oracle(smol):
 
 def load(smol, kernels):
     source = find_model(ModelSpec(name=smol), smol).source
-    return load_model(source, EngineSettings(kernels=kernels), "float32")
+    return load_model(source, EngineSettings(kernels=kernels), Precision("float32"))
 
 
 @pytest.fixture(scope="module")

@@ -46,10 +46,10 @@ def why_no_gpu() -> str:
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
-    """GPUs before Ampere only emulate bf16."""
+    """For a GPU, or for Triton's interpreter on a CPU. GPUs before Ampere only emulate bf16."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return torch.float16
-    return torch.bfloat16
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def free_on(device: torch.device) -> int:

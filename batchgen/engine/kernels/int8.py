@@ -30,6 +30,7 @@ class NativeInt8Kernels(NativeKernels):
     def __init__(self, build: str, operands: torch.dtype, smoothing: Smoothing = no_smoothing) -> None:
         super().__init__(build, operands)
         self.name += "-int8"
+        self.quantized = True
         self._smoothing = smoothing
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
@@ -67,6 +68,7 @@ class ReferenceInt8Kernels(ReferenceKernels):
     """The same rounding in floating point: an oracle, and no faster than unquantized."""
 
     name = "reference-int8"
+    quantized = True
 
     def __init__(
         self, dtype: torch.dtype, smoothing: Smoothing = no_smoothing, *, narrow_sums: bool = False

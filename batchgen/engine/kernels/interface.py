@@ -102,7 +102,9 @@ class Recurrence(Protocol):
 
 
 class Kernels(Protocol):
-    name: str
+    name: str  # for people to read
+    kind: str  # "native", "reference" or "triton"
+    quantized: bool
     dtype: torch.dtype
     operands: torch.dtype  # of the products, and so of the cache. It differs from `dtype` only if it is int16
     device: torch.device
@@ -133,4 +135,4 @@ class Kernels(Protocol):
 
 def precision_to_expect(kernels: Kernels) -> torch.dtype:
     """For checks. In int8 a value on the edge between two levels may round either way, much as in bf16."""
-    return torch.bfloat16 if kernels.name.endswith("int8") else kernels.operands
+    return torch.bfloat16 if kernels.quantized else kernels.operands

@@ -40,6 +40,8 @@ _NO_WINDOW = 2**31 - 1
 
 
 class NativeKernels:
+    kind = "native"
+    quantized = False
     device = torch.device("cpu")
 
     def __init__(self, build: str, operands: torch.dtype, *, allow_amx: bool = False) -> None:

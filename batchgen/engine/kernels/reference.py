@@ -31,7 +31,8 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceKernels:
-    name = "reference"
+    name = kind = "reference"
+    quantized = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         self.dtype = self.operands = dtype

@@ -19,7 +19,7 @@ from batchgen.engine.pages import PagePool, pages_for
 from batchgen.engine.request import Request
 from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.scheduler import Limits
-from batchgen.engine.settings import Demand, EngineSettings
+from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.job.spec import ModelSpec
 from batchgen.model.language_model import find_model
@@ -79,7 +79,7 @@ def test_a_faulty_kernel_falls_back_to_the_reference_with_a_warning(answers, mon
 def tokens_on(folder, device, kernels):
     settings = EngineSettings(kernels=kernels, device=str(device), max_batch_tokens=24, speculate="off")
     source = find_model(ModelSpec(name=folder), folder).source
-    model = load_model(source, settings, "float32" if device.type == "cpu" else "float16")
+    model = load_model(source, settings, Precision("float32" if device.type == "cpu" else "float16"))
     assert model.kernels_name == kernels
     engine, stem = start_engine(model, settings, Demand(2, 64, 0)), list(range(3, 33))
     requests = [Request([*stem, last], FreeGuide(400), 2) for last in (50, 60)]
@@ -132,7 +132,7 @@ def test_overlapped_steps_give_each_request_its_own_answer_and_leak_no_page(seed
 
 def test_the_cache_gets_what_a_trial_step_leaves(tiny_model, monkeypatch):
     model = load_model(
-        find_model(ModelSpec(name=tiny_model), tiny_model).source, EngineSettings(device="cpu"), "auto"
+        find_model(ModelSpec(name=tiny_model), tiny_model).source, EngineSettings(device="cpu"), Precision()
     )
     limits, free, engines_started = Limits(64, 8), 10**9, []
 

@@ -10,7 +10,7 @@ from batchgen.engine.loader import load_model
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
-from batchgen.engine.settings import EngineSettings
+from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.job.spec import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.support.guides import FreeGuide
@@ -25,9 +25,9 @@ def branching_prompts(width=400):
     return [stem[:cut] + [rng.randrange(3, width) for _ in range(5)] for cut in (140, 135, 37, 37, 0)]
 
 
-def load(folder, kernels="cpu", precision="float32", **spec):
+def load(folder, kernels="cpu", dtype="float32", quantize=None, **spec):
     source = find_model(ModelSpec(name=folder, **spec), folder).source
-    return load_model(source, EngineSettings(kernels=kernels), precision)
+    return load_model(source, EngineSettings(kernels=kernels), Precision(dtype, quantize))
 
 
 def edit_config(folder, file="config.json", without=(), **changes):

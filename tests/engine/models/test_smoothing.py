@@ -34,15 +34,15 @@ def error(model, reference):
 def test_outlier_channels_cost_little(tmp_path, family, dtype, monkeypatch):
     reference = with_outliers(family)
     folder = zoo.save(reference, tmp_path)
-    smoothed = error(load(folder, precision=f"{dtype} int8"), reference)
+    smoothed = error(load(folder, dtype=dtype, quantize="int8"), reference)
     monkeypatch.setattr(build, "build_smoothed", lambda assemble, kernels: assemble(kernels))
-    assert smoothed < 0.1 and 2 * smoothed < error(load(folder, precision=f"{dtype} int8"), reference)
+    assert smoothed < 0.1 and 2 * smoothed < error(load(folder, dtype=dtype, quantize="int8"), reference)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5", "qwen3-next", "gpt2", "gpt-oss"])
 def test_every_path_loads_and_stays_close(tmp_path, family):
     reference = zoo.build(zoo.ZOO[family])
-    assert error(load(zoo.save(reference, tmp_path), precision="auto int8"), reference) < 0.2
+    assert error(load(zoo.save(reference, tmp_path), dtype="auto", quantize="int8"), reference) < 0.2
 
 
 def test_a_model_gets_the_same_factors_on_any_number_of_threads(tmp_path):
@@ -50,7 +50,7 @@ def test_a_model_gets_the_same_factors_on_any_number_of_threads(tmp_path):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            logits.append(run(load(folder, precision="auto int8"), branching_prompts())[1])
+            logits.append(run(load(folder, dtype="auto", quantize="int8"), branching_prompts())[1])
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*logits)

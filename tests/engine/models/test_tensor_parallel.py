@@ -5,7 +5,7 @@ import torch
 
 from batchgen.answering import engines
 from batchgen.engine.loader import load_model
-from batchgen.engine.settings import EngineSettings
+from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
 from batchgen.job.spec import ModelSpec
 from batchgen.model.language_model import find_model
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 
 def sharded(folder, size):
     source = find_model(ModelSpec(name=folder), folder).source
-    return load_model(source, EngineSettings(device="cpu", tensor_parallel=size), "float32")
+    return load_model(source, EngineSettings(device="cpu", tensor_parallel=size), Precision("float32"))
 
 
 @pytest.mark.parametrize(

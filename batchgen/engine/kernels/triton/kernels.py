@@ -25,7 +25,7 @@ _INTERPRETER_TILES = 8
 
 
 class TritonKernels(ReferenceKernels):
-    name = "triton"
+    name = kind = "triton"
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         super().__init__(dtype, device)
