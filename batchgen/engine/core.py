@@ -46,25 +46,18 @@ class Engine:
         self, model: Model, pool: PagePool, limits: Limits, speculator: Speculator | None = None
     ) -> None:
         self.model = model
+        self.kernels, self.precision = model.kernels_name, model.precision
         self.totals = Totals()
         if isinstance(model, RecurrentModel) and model.state_bytes:
             limits = replace(limits, num_states=limits.num_states or limits.max_sequences + MOST_SNAPSHOTS)
             self.speculator = None  # a state cannot be rolled back to before a wrong guess
             self.scheduler: Scheduler = SnapshotScheduler(pool, limits)
-            self._cache = model.new_cache(pool.num_pages, limits.num_states)
+            self.cache = model.new_cache(pool.num_pages, limits.num_states)
         else:
             self.speculator = speculator
             self.scheduler = Scheduler(pool, limits)
-            self._cache = model.new_cache(pool.num_pages)
+            self.cache = model.new_cache(pool.num_pages)
         self._ready: list[Completion] = []
-
-    @property
-    def kernels(self) -> str:
-        return self.model.kernels_name
-
-    @property
-    def precision(self) -> str:
-        return self.model.precision
 
     @property
     def busy(self) -> bool:
@@ -153,7 +146,7 @@ class Engine:
         self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
 
     def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
-        return choose_tokens(self.model.head, self.model.forward(batch, self._cache), choices)
+        return choose_tokens(self.model.head, self.model.forward(batch, self.cache), choices)
 
     def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> str | None:
         """Take the model's choices for as long as the draft that led to them was right. Returns an error."""
@@ -192,6 +185,7 @@ class Engine:
 
 
 def _out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's caching allocator has a type for it in torch. Elsewhere the text is all that tells."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")  # of the CPU, CUDA or MPS, and cuBLAS

@@ -96,9 +96,7 @@ class Handoff:
             pool.share(page)
         table += [pool.allocate() for _ in range(have, stop)]
         self._write(table[have:], pages.data[have - pages.first :])
-        for index in range(have, stop):
-            tokens = tuple(prompt[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, pages.length)])
-            pool.publish(table[index], table[index - 1] if index else None, tokens)
+        pool.publish(table, prompt[: pages.length], have)
         pool.release(table)
         return True
 
@@ -127,7 +125,7 @@ class Handoff:
 
 def _by_page(engine: Engine) -> list[Tensor]:
     """Views of every layer's keys and values, with the pages along the first axis."""
-    cache = engine._cache
+    cache = engine.cache
     if not isinstance(cache, Cache) or cache.recurrences:
         raise JobError(
             "`cluster.prefill_workers`: this model keeps more than pages of keys and values for a prompt, "

@@ -101,14 +101,16 @@ class PagePool:
         self._idle.pop(page, None)
         page.users += 1
 
-    def publish(self, page: Page, previous: Page | None, tokens: Tokens) -> None:
-        """Record that `page` starts with `tokens` and follows `previous`, unless another already does."""
-        parent = previous or self._root
-        known_parent = parent is self._root or parent.parent is not None
-        if known_parent and page.parent is None and tokens not in parent.children:
-            page.parent, page.tokens = parent, tokens
-            parent.children[tokens] = page
-            insort(parent.child_order, tokens)
+    def publish(self, table: Sequence[Page], tokens: Sequence[int], first: int) -> None:
+        """Record which of `tokens` each page from `first` on holds, unless another already does."""
+        for index in range(first, len(table)):
+            page, parent = table[index], table[index - 1] if index else self._root
+            own = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
+            known_parent = parent is self._root or parent.parent is not None
+            if known_parent and page.parent is None and own not in parent.children:
+                page.parent, page.tokens = parent, own
+                parent.children[own] = page
+                insort(parent.child_order, own)
 
     def release(self, pages: Sequence[Page]) -> None:
         for page in reversed(pages):

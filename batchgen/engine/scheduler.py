@@ -5,6 +5,7 @@ spends one budget on them, oldest sequence first.
 """
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -101,17 +102,15 @@ class Scheduler:
         return type(self)(PagePool(self.pool.num_pages, self.pool.max_idle), self.limits)
 
     def schedule(self) -> Step:
-        step = Step()
-        budget = self.limits.max_batch_tokens
-        preemptions = self.num_preemptions
-        for sequence in self.running:  # preemption shortens this list from the far end
-            stop = min(len(sequence.tokens), sequence.num_computed + budget)
-            if budget == 0 or not self._make_room(sequence, stop):
-                break
-            budget -= self._extend(sequence, stop, step)
-        while budget and self.num_preemptions == preemptions and (admitted := self._admit(step)):
-            budget -= self._extend(admitted, min(len(admitted.tokens), admitted.num_computed + budget), step)
-        return step
+        return self._schedule(self.running, self.limits.max_sequences)
+
+    def schedule_beside(self, away: Container[Sequence], most: int) -> Step | None:
+        """A step for `most` sequences or fewer and none of `away`, or None if it might preempt one."""
+        present = [sequence for sequence in self.running if sequence not in away][:most]
+        needed = sum(max(0, pages_for(len(each.tokens)) - len(each.table)) for each in present)
+        if not present and self.waiting:  # a lone sequence is admitted without looking
+            needed = pages_for(len(self.waiting[0].tokens)) + 1
+        return self._schedule(present, most) if needed <= self.pool.num_available else None
 
     def add_draft(self, step: Step, index: int, draft: Draft) -> None:
         """Lengthen one of the step's chunks, unless that would exceed the budget or make pages scarce."""
@@ -155,13 +154,30 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.num_preemptions += 1
 
+    def _schedule(self, running: list[Sequence], most: int) -> Step:
+        step = Step()
+        budget = self.limits.max_batch_tokens
+        preemptions = self.num_preemptions
+        for sequence in running:  # preemption shortens this list from the far end
+            stop = min(len(sequence.tokens), sequence.num_computed + budget)
+            if budget == 0 or not self._make_room(sequence, stop):
+                break
+            budget -= self._extend(sequence, stop, step)
+        has_pages = self.num_preemptions == preemptions
+        while has_pages and budget and len(step.chunks) < most and (admitted := self._admit(step)):
+            budget -= self._extend(admitted, min(len(admitted.tokens), admitted.num_computed + budget), step)
+        return step
+
     def _make_room(self, sequence: Sequence, stop: int) -> bool:
-        while pages_for(stop) - len(sequence.table) > self.pool.num_available:
+        while not self._can_allocate(pages_for(stop) - len(sequence.table)):
             gave_way = self.running[-1] is sequence
             self.preempt()
             if gave_way:
                 return False
         return True
+
+    def _can_allocate(self, count: int) -> bool:
+        return count <= self.pool.num_available
 
     def _admit(self, step: Step) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.limits.max_sequences:
@@ -170,9 +186,9 @@ class Scheduler:
         match = self._match(sequence) if self.limits.share_prefixes else Match()
         held = [*match.whole, match.partial] if match.partial else match.whole
         needed = pages_for(len(sequence.tokens)) - len(match.whole) + sum(not page.users for page in held)
-        # A spare page for each running sequence makes preemption rare.
-        if needed + len(self.running) > self.pool.num_available:
-            if self.running:
+        # A spare page for each of the step's sequences makes preemption rare.
+        if needed + len(step.chunks) > self.pool.num_available:
+            if step.chunks:
                 return None
             match, held = Match(match.whole), match.whole  # alone, it always fits without a copy's source
         for page in held:
@@ -197,12 +213,9 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence, start: int, stop: int, step: Step) -> None:
         """Let later sequences share the tokens that have just been scheduled."""
-        table = sequence.table
         if self.limits.share_prefixes and start < sequence.num_given:
             num_settled = pages_for(sequence.num_given) if stop >= sequence.num_given else stop // PAGE_SIZE
-            for index in range(start // PAGE_SIZE, num_settled):
-                tokens = tuple(sequence.tokens[index * PAGE_SIZE : min((index + 1) * PAGE_SIZE, stop)])
-                self.pool.publish(table[index], table[index - 1] if index else None, tokens)
+            self.pool.publish(sequence.table[:num_settled], sequence.tokens[:stop], start // PAGE_SIZE)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.table)

@@ -86,17 +86,12 @@ class SnapshotScheduler(Scheduler):
         pages = self._snapshots[path[-1]].pages if path else []
         return Match(pages[:whole], pages[whole] if rest else None, rest)
 
-    def _make_room(self, sequence: Sequence, stop: int) -> bool:
-        needed = pages_for(stop) - len(sequence.table)
-        while needed > self.pool.num_available:
-            has_others = len(self.running) > 1 and self.waiting
-            if self._free_pages(needed, self._path(self._key(self.waiting[0])) if has_others else []):
-                break
-            gave_way = self.running[-1] is sequence
-            self.preempt()
-            if gave_way:
-                return False
-        return True
+    def _can_allocate(self, count: int) -> bool:
+        """Snapshots give way before a running sequence does."""
+        if super()._can_allocate(count):
+            return True
+        has_others = len(self.running) > 1 and self.waiting
+        return self._free_pages(count, self._path(self._key(self.waiting[0])) if has_others else [])
 
     def _publish(self, sequence: Sequence, start: int, stop: int, step: Step) -> None:
         """Take the sequence's state from `start` to `stop`, and leave snapshots on the way."""

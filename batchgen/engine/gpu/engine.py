@@ -7,13 +7,13 @@ that an earlier one is still to write.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.core import Engine, Model
-from batchgen.engine.pages import PagePool, pages_for
+from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Completion
 from batchgen.engine.sampler import Chosen
 from batchgen.engine.scheduler import Limits, Step
@@ -42,7 +42,7 @@ class LaunchingEngine(Engine):
     ) -> None:
         """`launch_for` is given the cache."""
         super().__init__(model, pool, limits, speculator)
-        self.launch = launch_for(self._cache)
+        self.launch = launch_for(self.cache)
 
     def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
         return self.launch(batch, choices)()
@@ -96,25 +96,9 @@ class OverlappingEngine(LaunchingEngine):
         return sum(len(each.tokens) - each.num_computed for each in ready) >= self._step_cost
 
     def _schedule_beside(self, away: set[Sequence]) -> Step | None:
-        """A step for up to half of the sequences and none of `away`, or None if pages are scarce.
-
-        The scheduler sees only those sequences, so it is not asked when it might have to preempt one.
-        """
-        scheduler = self.scheduler
-        everyone, limits = scheduler.running, scheduler.limits
-        half = max(-(-limits.max_sequences // 2), min(limits.max_sequences, self._step_cost))
-        present = [sequence for sequence in everyone if sequence not in away][:half]
-        needed = sum(max(0, pages_for(len(each.tokens)) - len(each.table)) for each in present)
-        if not present and scheduler.waiting:  # it admits a lone sequence without looking
-            needed = pages_for(len(scheduler.waiting[0].tokens)) + 1
-        if needed > scheduler.pool.num_available:
-            return None
-        most = min(half, len(present) + limits.max_sequences - len(everyone))
-        scheduler.running, scheduler.limits = list(present), replace(limits, max_sequences=most)
-        try:
-            return scheduler.schedule()
-        finally:
-            scheduler.running, scheduler.limits = everyone + scheduler.running[len(present) :], limits
+        """A step for up to half of the sequences, or for as many as pay for its fixed cost."""
+        most = self.scheduler.limits.max_sequences
+        return self.scheduler.schedule_beside(away, max(-(-most // 2), min(most, self._step_cost)))
 
     def _take_off(self, step: Step) -> None:
         try:

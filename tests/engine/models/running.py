@@ -47,7 +47,7 @@ class RecordingEngine(Engine):
     def _compute(self, batch, choices):
         from batchgen.engine.sampler import choose_tokens
 
-        hidden = self.model.forward(batch, self._cache)
+        hidden = self.model.forward(batch, self.cache)
         for request, logits in zip(self._requests, self.model.head(hidden, None), strict=True):
             self.logits.setdefault(request, []).append(logits)
         return choose_tokens(self.model.head, hidden, choices)
