@@ -1,7 +1,7 @@
 """One step's tokens, in the form that a model and its kernels take."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -48,6 +48,14 @@ class Batch:
             _ints(copies).view(-1, 3),
             _ints(choosers),
             _ints([number for span in step.spans for number in span]).view(-1, 4),
+        )
+
+    def to(self, device: torch.device) -> "Batch":
+        """The same tensors if they are there already, as a captured CUDA graph's are."""
+        if self.tokens.device == device:
+            return self
+        return replace(
+            self, **{name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         )
 
 

@@ -7,7 +7,6 @@ import torch
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.builds import WITH_INT16, usable_builds
 from batchgen.engine.kernels.interface import HeadNorm, Heads
-from batchgen.engine.models.interface import on_device
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits, Scheduler
@@ -94,5 +93,5 @@ def check_attention(pair, heads, rotary_dim, batches=None):
         queries = batch.choosers if number % 3 == 2 else torch.arange(count, dtype=torch.int32)
         for layer, device in zip(layers, (kernels.device for kernels in pair), strict=True):
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotary_dim else None
-            results.append(layer(qkv.to(device), rotation, on_device(batch, device), queries.to(device)))
+            results.append(layer(qkv.to(device), rotation, batch.to(device), queries.to(device)))
         assert_close(*results, pair[0].operands)

@@ -16,7 +16,6 @@ from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import CHECK_PAGES, TOLERANCES, Check, relative_error, run_check
 from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.kernels.triton.staging import batch_arrays
-from batchgen.engine.models.interface import on_device
 from batchgen.engine.request import Sampling
 from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.sequence import Choice
@@ -86,7 +85,5 @@ def _graph(kernels: TritonKernels, heads: Heads) -> float:
         replayed = graphs.run(batch, batch_arrays(batch, kernels.plan(batch)))
         if graphs.problem or replayed is None:
             raise RuntimeError(graphs.problem)
-        errors.append(
-            relative_error(replayed[0][: len(batch.choosers)], other(on_device(batch, kernels.device)))
-        )
+        errors.append(relative_error(replayed[0][: len(batch.choosers)], other(batch.to(kernels.device))))
     return max(errors)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels, precision_to_expect
-from batchgen.engine.models.interface import on_device
 from batchgen.engine.pages import PAGE_SIZE
 
 # Of a row's largest value. Rounding stays several times below these, and a wrong key or mask is far above.
@@ -149,7 +148,7 @@ class _Pair:
         layers = {each: each.attention(heads, CHECK_PAGES) for each in self._both}
 
         def attend(batch: Batch, kernels: Kernels, qkv: Tensor, rotation: Tensor) -> Tensor:
-            batch = on_device(batch, kernels.device)
+            batch = batch.to(kernels.device)
             halves = [half[:, : rotary // 2] for half in rotation.chunk(2, dim=1)]
             return layers[kernels](qkv, torch.cat(halves, dim=1) if rotary else None, batch, batch.choosers)
 

@@ -15,7 +15,6 @@ from batchgen.engine.kernels.matrices import Matrix
 from batchgen.engine.kernels.native import NativeAttention, NativeKernels
 from batchgen.engine.models.config import DecoderConfig
 from batchgen.engine.models.delta import DeltaMixer
-from batchgen.engine.models.interface import on_device
 from batchgen.engine.models.layers import Attention, LayerLoader
 from batchgen.engine.models.rotary import rotation_table
 from batchgen.engine.models.shard import WHOLE, Shard
@@ -79,7 +78,7 @@ class Decoder:
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
         config, kernels, epsilon = self.config, self.kernels, self.config.norm_epsilon
-        batch = on_device(batch, kernels.device)
+        batch = batch.to(kernels.device)
         rotations = {name: table[batch.positions] for name, table in cache.rotations.items()}
         queries = torch.arange(len(batch.tokens), dtype=torch.int32, device=kernels.device)
         x = self._embedding[batch.tokens].to(kernels.dtype)  # [T, H]

@@ -1,6 +1,5 @@
 """The Triton kernels behind the common interface. Matrix products stay with torch, and so with cuBLAS."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -63,10 +62,7 @@ class TritonKernels(ReferenceKernels):
             return batch
         last = self._last
         if last is None or last[0] is not batch:
-            moved: dict[str, Any] = {
-                name: x.cpu() for name, x in vars(batch).items() if isinstance(x, Tensor)
-            }
-            on_host = replace(batch, **moved)
+            on_host = batch.to(torch.device("cpu"))
             plan = self.plan(on_host)
             tensors = upload(batch_arrays(on_host, plan), self.device)
             last = self._last = batch, planned_batch(on_host, tensors, plan.num_parts)

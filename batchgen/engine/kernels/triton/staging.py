@@ -30,14 +30,14 @@ class PlannedBatch(Batch):
 
 def batch_arrays(batch: Batch, plan: Plan) -> dict[str, NDArray[Any]]:
     """The tensors of a `PlannedBatch`, on the host."""
-    own = {name: x.numpy() for name, x in _values(batch).items() if isinstance(x, Tensor)}
+    own = {name: x.numpy() for name, x in vars(batch).items()}
     return own | {"slots": plan.slots, "slot_copies": plan.copies, "tiles": plan.tiles, "parts": plan.parts}
 
 
 def planned_batch(batch: Batch, tensors: Mapping[str, Tensor], num_parts: int) -> PlannedBatch:
     names = {field.name for field in fields(PlannedBatch)}
     moved = {name: x for name, x in tensors.items() if name in names}
-    return PlannedBatch(**(_values(batch) | moved), num_parts=num_parts)
+    return PlannedBatch(**(vars(batch) | moved), num_parts=num_parts)
 
 
 def upload(arrays: Arrays, device: torch.device, into: Tensor | None = None) -> dict[str, Tensor]:
@@ -59,7 +59,3 @@ def upload(arrays: Arrays, device: torch.device, into: Tensor | None = None) -> 
 
 def padded_size(num_bytes: int) -> int:
     return num_bytes + -num_bytes % _ALIGNMENT
-
-
-def _values(batch: Batch) -> dict[str, Any]:
-    return {field.name: getattr(batch, field.name) for field in fields(Batch)}

@@ -20,7 +20,6 @@ from batchgen.engine.models.bridge.attention import IMPLEMENTATION, STEP, PagedS
 from batchgen.engine.models.bridge.head import Finish, Head, ReachedHead, Tap
 from batchgen.engine.models.bridge.recurrent import RECURRENCES, replace_recurrent_layers
 from batchgen.engine.models.bridge.survey import BridgeConfig, contained
-from batchgen.engine.models.interface import on_device
 from batchgen.engine.models.refusals import unsupported
 from batchgen.engine.models.weights import Weights
 
@@ -55,7 +54,7 @@ class BridgeModel:
         return Cache([pages[heads] for heads in self._calls], recurrences)
 
     def forward(self, batch: Batch, cache: Cache) -> Tensor:
-        batch = on_device(batch, self.kernels.device)
+        batch = batch.to(self.kernels.device)
         step = {STEP: PagedStep(batch, cache.attention)} | (
             {RECURRENCES: cache.recurrences} if self._rules else {}
         )
