@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.core import Engine
-from batchgen.engine.models.decoder import Cache
+from batchgen.engine.models.decoder import DecoderCache
 from batchgen.engine.pages import PAGE_SIZE, Page, common_length, pages_for
 from batchgen.engine.request import AnyToken, Request
 from batchgen.errors import JobError
@@ -126,7 +126,7 @@ class Handoff:
 def _by_page(engine: Engine) -> list[Tensor]:
     """Views of every layer's keys and values, with the pages along the first axis."""
     cache = engine.cache
-    if not isinstance(cache, Cache) or cache.recurrences:
+    if not isinstance(cache, DecoderCache) or cache.recurrences:
         raise JobError(
             "`cluster.prefill_workers`: this model keeps more than pages of keys and values for a prompt, "
             "as hybrid models do, and only those can be moved. Remove it."

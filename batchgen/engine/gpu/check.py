@@ -34,7 +34,7 @@ def check_graph(kernels: TritonKernels, heads: Heads) -> Check:
     return run_check("CUDA graph", TOLERANCES[kernels.dtype], partial(_graph, kernels, heads))
 
 
-class _Table:
+class _FixedLogits:
     """A model whose states are its logits."""
 
     def __init__(self, table: Tensor) -> None:
@@ -59,7 +59,7 @@ def _sampling(kernels: TritonKernels, width: int) -> float:
     table[:, random.integers(width, size=32)] += 30
     logits = torch.from_numpy(table)
 
-    model = _Table(logits.to(kernels.device))
+    model = _FixedLogits(logits.to(kernels.device))
     actual = Launcher(model, kernels, None, graph_rows=None)(selfcheck.sample_steps()[-1], choices)()
     errors = []
     for (token, decision), (right, expected) in zip(

@@ -16,7 +16,7 @@ from torch import Tensor
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.library import address, arguments
 from batchgen.engine.kernels.matrices import Matrix, Product
-from batchgen.engine.kernels.native import AddRmsNorm, Attention, NativeAttention, NativeKernels
+from batchgen.engine.kernels.native import AddRmsNorm, Attend, NativeAttention, NativeKernels
 
 _Calls = arguments("calls", "count")
 _INDICES = ("positions", "owners", "page_tables", "copies")
@@ -30,7 +30,7 @@ class Link:
     rope: str | None
 
 
-class Chain:
+class LayerChain:
     """One step at a time may use it."""
 
     def __init__(self, kernels: NativeKernels, links: Sequence[Link], epsilon: float) -> None:
@@ -42,7 +42,7 @@ class Chain:
         ]
         self._norms = _table(AddRmsNorm, norms)
         self._products = _table(Product, [[matrix.arguments() for matrix in link.matrices] for link in links])
-        self._attentions = _table(Attention, [[link.attention.arguments()] for link in links])
+        self._attentions = _table(Attend, [[link.attention.arguments()] for link in links])
         ropes = np.array([link.rope or "" for link in links])
         self._rotated = {name: ropes == name for name in set(ropes) - {""}}
         self._widths = [width, *(int(self._products["columns"][:, n].max()) for n in (0, 2))]

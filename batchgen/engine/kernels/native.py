@@ -26,7 +26,7 @@ WIDEST_VECTOR = 16  # floats; the cache pads a head to a multiple of this
 
 AddRmsNorm = arguments("x residual weight out", "rows width", "epsilon")
 _Gate = arguments("x out", "rows width activation")
-Attention = arguments(
+Attend = arguments(
     "qkv out keys values rotation positions owners page_tables copies queries query_norm key_norm sinks",
     "tokens num_queries num_copies table_width rotary_dim pages heads kv_heads dim padded_dim window",
     "scale softcap epsilon",
@@ -112,7 +112,7 @@ class NativeAttention:
         self.values = torch.empty_like(self.keys)
         norms = (heads.norm.query, heads.norm.key) if heads.norm else (None, None)
         named = zip(("query_norm", "key_norm", "sinks"), (*norms, heads.sinks), strict=True)
-        self._constants = Attention(
+        self._constants = Attend(
             **{name: address(x, torch.float32) for name, x in named if x is not None},
             keys=self.keys.data_ptr(),
             values=self.values.data_ptr(),
@@ -145,7 +145,7 @@ class NativeAttention:
 
     def arguments(self) -> Any:
         """Those that are the same in every step."""
-        return Attention.from_buffer_copy(self._constants)
+        return Attend.from_buffer_copy(self._constants)
 
 
 class NativeRecurrence:

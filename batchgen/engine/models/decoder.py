@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.chain import Chain, Link
+from batchgen.engine.kernels.chain import LayerChain, Link
 from batchgen.engine.kernels.interface import Kernels, PagedAttention, Recurrence, dtype_name
 from batchgen.engine.kernels.matrices import Matrix
 from batchgen.engine.kernels.native import NativeAttention, NativeKernels
@@ -23,11 +23,11 @@ from batchgen.engine.pages import PAGE_SIZE
 
 
 @dataclass(frozen=True)
-class Cache:
+class DecoderCache:
     attention: dict[int, PagedAttention]  # by layer
     recurrences: dict[int, Recurrence]
     rotations: dict[str, Tensor]  # for each of the config's ropes, at every position that the pages can hold
-    chain: Chain | None  # runs the first layers
+    chain: LayerChain | None  # runs the first layers
 
 
 class Decoder:
@@ -51,17 +51,17 @@ class Decoder:
         )
         self.state_bytes = sum(rule.state_bytes for rule in self._rules.values())
 
-    def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:
+    def new_cache(self, num_pages: int, num_states: int = 0) -> DecoderCache:
         positions, device = min(self.config.context_length, num_pages * PAGE_SIZE), self.kernels.device
         attention = {n: self.kernels.attention(heads, num_pages) for n, heads in self._heads.items()}
-        return Cache(
+        return DecoderCache(
             attention,
             {number: self.kernels.recurrence(rule, num_states) for number, rule in self._rules.items()},
             {name: rotation_table(rope, positions).to(device) for name, rope in self.config.ropes.items()},
             self._chain(attention),
         )
 
-    def _chain(self, attention: dict[int, PagedAttention]) -> Chain | None:
+    def _chain(self, attention: dict[int, PagedAttention]) -> LayerChain | None:
         """Of the layers before the last, as far as they are made of native kernels and nothing else."""
         links = []
         for number, layer in enumerate(self._layers[:-1]):
@@ -74,9 +74,9 @@ class Decoder:
             links.append(Link((layer.mixer_norm, layer.mlp_norm), tuple(matrices), pages, mixer.rope))
         if not links or not isinstance(self.kernels, NativeKernels):
             return None
-        return Chain(self.kernels, links, self.config.norm_epsilon)
+        return LayerChain(self.kernels, links, self.config.norm_epsilon)
 
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+    def forward(self, batch: Batch, cache: DecoderCache) -> Tensor:
         config, kernels, epsilon = self.config, self.kernels, self.config.norm_epsilon
         batch = batch.to(kernels.device)
         rotations = {name: table[batch.positions] for name, table in cache.rotations.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 from batchgen.engine.kernels.interface import HeadNorm, Heads, Kernels, Linear, OutputHead
 from batchgen.engine.models.config import DecoderConfig, LayerConfig
 from batchgen.engine.models.delta import DeltaMixer, load_delta_mixer
-from batchgen.engine.models.shard import Matrix, Shard, mlp_units
+from batchgen.engine.models.shard import Shard, WeightAndBias, mlp_units
 from batchgen.engine.models.weights import Weights
 from batchgen.errors import JobError
 
@@ -125,7 +125,7 @@ class LayerLoader:
         heads = Heads(*shape, config.attention_scale, layer.window, config.attention_softcap, norm)
         return Attention(qkv, heads, layer.rope, gate, out)
 
-    def _stacked(self, block: str, inputs: int, **outputs: int) -> Matrix:
+    def _stacked(self, block: str, inputs: int, **outputs: int) -> WeightAndBias:
         """One weight and bias for several matrices that have the same input."""
         weights, parts = self._weights, {f"{block}.{name}": size for name, size in outputs.items()}
         weight = torch.cat([weights.get(f"{part}.weight", size, inputs) for part, size in parts.items()])

@@ -14,7 +14,7 @@ from torch import Tensor
 from batchgen.engine.kernels.interface import Kernels, Linear
 from batchgen.engine.models.config import DecoderConfig
 
-Matrix = tuple[Tensor, Tensor | None]  # a weight of [outputs, inputs], and its bias
+WeightAndBias = tuple[Tensor, Tensor | None]  # a weight of [outputs, inputs], and its bias
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Shard:
         parts = tensor.split(sections or len(tensor))
         return torch.cat([x.unflatten(0, (units, -1))[own.start : own.stop].flatten(0, 1) for x in parts])
 
-    def first_matrix(self, matrix: Matrix, units: int, *sections: int) -> Matrix:
+    def first_matrix(self, matrix: WeightAndBias, units: int, *sections: int) -> WeightAndBias:
         weight, bias = matrix
         return self.cut(weight, units, *sections), None if bias is None else self.cut(bias, units, *sections)
 
-    def second_matrix(self, kernels: Kernels, matrix: Matrix, units: int) -> Linear:
+    def second_matrix(self, kernels: Kernels, matrix: WeightAndBias, units: int) -> Linear:
         if self.size == 1:
             return kernels.linear(*matrix)
         weight, bias = matrix

@@ -27,7 +27,7 @@ from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.build import check_size, open_weights
 from batchgen.engine.models.config import DecoderConfig, ModelSource
-from batchgen.engine.models.decoder import Cache, Decoder
+from batchgen.engine.models.decoder import Decoder, DecoderCache
 from batchgen.engine.models.shard import Shard, most_shards
 from batchgen.errors import BatchgenError, JobError
 
@@ -45,7 +45,7 @@ class _Assignment:
 
 @dataclass(frozen=True, eq=False)
 class ShardedCache:
-    own: Cache
+    own: DecoderCache
     key: tuple[int, int, int]  # its number, pages and states, from which a follower makes its part
 
 
@@ -145,7 +145,7 @@ def follow() -> None:
             return
         _send(replies, None)
         group.join(job.meeting, job.rank, job.size, kernels.device)
-        caches: dict[tuple[int, int, int], Cache] = {}
+        caches: dict[tuple[int, int, int], DecoderCache] = {}
         while order := _receive(orders, None):
             arrays, key, live = order
             caches = {each: caches[each] for each in live if each in caches}

@@ -65,7 +65,7 @@ def _prepared(heads, dims, present, norm, rotation, token, epsilon, DIM: tl.cons
 
 @triton.jit
 def copy_pages(keys, values, copies, WIDTH: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr):
-    """`copies` is `Plan.copies`, and WIDTH is the number of values in a slot."""
+    """`copies` is `AttentionPlan.copies`, and WIDTH is the number of values in a slot."""
     copy = copies + tl.program_id(0) * (1 + PAGE)
     slots = tl.arange(0, PAGE)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]

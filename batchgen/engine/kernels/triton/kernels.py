@@ -12,7 +12,7 @@ from batchgen.engine.kernels.reference import ReferenceAttention, ReferenceKerne
 from batchgen.engine.kernels.selfcheck import Sizes
 from batchgen.engine.kernels.triton import cache, flash, rowwise
 from batchgen.engine.kernels.triton.launch import launch, power_of_two
-from batchgen.engine.kernels.triton.plan import TILE_TOKENS, Plan, plan_attention
+from batchgen.engine.kernels.triton.plan import TILE_TOKENS, AttentionPlan, plan_attention
 from batchgen.engine.kernels.triton.staging import PlannedBatch, batch_arrays, planned_batch, upload
 from batchgen.engine.pages import PAGE_SIZE
 
@@ -53,7 +53,7 @@ class TritonKernels(ReferenceKernels):
         self.sizes.gate = x.shape[1] // 2
         return rowwise.gate(x, activation)
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: Batch) -> AttentionPlan:
         return plan_attention(batch, self.wanted_tiles)
 
     def planned(self, batch: Batch) -> PlannedBatch:

@@ -30,7 +30,7 @@ SHORTEST_PIECE = 256  # keys
 
 
 @dataclass(frozen=True)
-class Plan:
+class AttentionPlan:
     slots: Ints  # [T], where in the cache each token goes
     copies: Ints  # [C, 1 + PAGE_SIZE]: a target page, then the page that each of its slots comes from, or -1
     tiles: Ints  # [tiles, TILE_FIELDS]: first token, tokens, offset of the page table, key range, part
@@ -50,7 +50,7 @@ class _Span(NamedTuple):
     stop: int
 
 
-def plan_attention(batch: Batch, wanted_tiles: int) -> Plan:
+def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
     """`batch` is on the CPU. Long key ranges are cut until there are about `wanted_tiles` equal pieces."""
     positions, owners, tables = (x.numpy() for x in (batch.positions, batch.owners, batch.page_tables))
     bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))  # of each sequence's tokens
@@ -83,7 +83,7 @@ def plan_attention(batch: Batch, wanted_tiles: int) -> Plan:
         np.minimum(key + piece_length[span], stop[span]),
         np.array(first_part)[span] + piece,
     )
-    return Plan(
+    return AttentionPlan(
         slots=tables[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE,
         copies=_independent_copies(batch.copies.tolist()),
         tiles=np.stack(fields, axis=1).astype(np.int32),

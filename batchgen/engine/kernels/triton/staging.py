@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.triton.plan import Plan
+from batchgen.engine.kernels.triton.plan import AttentionPlan
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -19,7 +19,7 @@ _ALIGNMENT = 128  # bytes. Triton would compile a kernel again for a pointer tha
 
 @dataclass(frozen=True, kw_only=True)
 class PlannedBatch(Batch):
-    """A batch on the device, with the arrays of its `Plan`."""
+    """A batch on the device, with the arrays of its `AttentionPlan`."""
 
     slots: Tensor
     slot_copies: Tensor
@@ -28,7 +28,7 @@ class PlannedBatch(Batch):
     num_parts: int
 
 
-def batch_arrays(batch: Batch, plan: Plan) -> dict[str, NDArray[Any]]:
+def batch_arrays(batch: Batch, plan: AttentionPlan) -> dict[str, NDArray[Any]]:
     """The tensors of a `PlannedBatch`, on the host."""
     own = {name: x.numpy() for name, x in vars(batch).items()}
     return own | {"slots": plan.slots, "slot_copies": plan.copies, "tiles": plan.tiles, "parts": plan.parts}

@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import Mxfp4Config
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION
-from batchgen.engine.models.bridge.matrices import Experts, Matrix, is_experts, is_matrix
+from batchgen.engine.models.bridge.matrices import Experts, KernelLinear, is_experts, is_matrix
 from batchgen.engine.models.bridge.survey import BridgeConfig, skeleton
 from batchgen.engine.models.tensors import short_name
 from batchgen.errors import JobError
@@ -98,7 +98,7 @@ def move_to_kernels(module: nn.Module, called: set[str], kernels: Kernels, adapt
         part = module.get_submodule(name)
         if is_matrix(part):
             weight, bias = (merged(adapter, name, part, leaf) for leaf in ("weight", "bias"))
-            module.set_submodule(name, Matrix(kernels, weight, bias))
+            module.set_submodule(name, KernelLinear(kernels, weight, bias))
         elif is_experts(part) and kernels.device.type == "cpu":
             module.set_submodule(name, Experts(kernels, part))  # on a GPU, one grouped product is faster
     for name, part in module.named_modules():

@@ -23,7 +23,7 @@ def is_experts(module: Any) -> bool:
     return all(size % 2 == 0 for size in module.down_proj.shape[1:])
 
 
-class Matrix(nn.Module):
+class KernelLinear(nn.Module):
     def __init__(self, kernels: Kernels, weight: Tensor, bias: Tensor | None) -> None:
         """`weight` is [outputs, inputs]."""
         super().__init__()
@@ -42,14 +42,14 @@ class Experts(nn.Module):
     def __init__(self, kernels: Kernels, original: Any) -> None:
         super().__init__()
 
-        def matrices(name: str) -> list[Matrix]:
+        def matrices(name: str) -> list[KernelLinear]:
             weights = getattr(original, name).detach()
             biases = (
                 getattr(original, f"{name}_bias").detach() if original.has_bias else [None] * len(weights)
             )
             delattr(original, name)
             weights = weights.transpose(1, 2) if original.is_transposed else weights
-            return [Matrix(kernels, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+            return [KernelLinear(kernels, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
         self._ups, self._downs = matrices("gate_up_proj"), matrices("down_proj")
         self._gate = original._apply_gate

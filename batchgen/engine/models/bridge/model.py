@@ -29,7 +29,7 @@ PROBE_LENGTH, PROBE_CUT = 12, 7
 
 
 @dataclass(frozen=True)
-class Cache:
+class BridgeCache:
     attention: list[PagedAttention]
     recurrences: list[Recurrence]
 
@@ -48,12 +48,12 @@ class BridgeModel:
         self.cache_bytes_per_token = sum(x.cache_bytes_per_token(kernels.operands) for x in set(self._calls))
         self.state_bytes = sum(rule.state_bytes for rule in self._rules)
 
-    def new_cache(self, num_pages: int, num_states: int = 0) -> Cache:
+    def new_cache(self, num_pages: int, num_states: int = 0) -> BridgeCache:
         pages = {heads: self.kernels.attention(heads, num_pages) for heads in set(self._calls)}
         recurrences = [self.kernels.recurrence(rule, num_states) for rule in self._rules]
-        return Cache([pages[heads] for heads in self._calls], recurrences)
+        return BridgeCache([pages[heads] for heads in self._calls], recurrences)
 
-    def forward(self, batch: Batch, cache: Cache) -> Tensor:
+    def forward(self, batch: Batch, cache: BridgeCache) -> Tensor:
         batch = batch.to(self.kernels.device)
         step = {STEP: PagedStep(batch, cache.attention)} | (
             {RECURRENCES: cache.recurrences} if self._rules else {}
