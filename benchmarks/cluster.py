@@ -29,13 +29,13 @@ from benchmarks.workloads import job_and_rows
 class InstantEngine(Engine):
     """The scale benchmark's scripted engine, with a GPU's batch sizes."""
 
-    kernels, precision = "scripted", "none"
+    kernels_name, precision, state_bytes = "scripted", "none", 0
 
     def __init__(self, *_: object) -> None:
         super().__init__(self, PagePool(1), Limits(8192, 1024))
         self._scripted = scale.ScriptedEngine()
 
-    def new_cache(self, num_pages: int) -> None:
+    def new_cache(self, num_pages: int, num_states: int = 0) -> None:
         return None
 
     def submit(self, request: Request) -> None:

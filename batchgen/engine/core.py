@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,22 +23,16 @@ log = logging.getLogger(__name__)
 
 class Model(Protocol):
     kernels_name: str
-    precision: str
+    precision: str  # what it does compute in, such as "int16" where a job asked for "auto"
+    state_bytes: int  # of one sequence, or 0 if it has no recurrent layers
 
-    def new_cache(self, num_pages: int) -> Any: ...
+    def new_cache(self, num_pages: int, num_states: int = 0) -> Any: ...
 
     def forward(self, batch: Batch, cache: Any) -> Tensor:
         """Stores the batch's keys and values in `cache`, and returns the choosers' states, [N, H]."""
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         """Float32 logits on the CPU, for the listed tokens or for all."""
-
-
-@runtime_checkable
-class RecurrentModel(Protocol):
-    state_bytes: int  # of one sequence, or 0 if it has no recurrent layers
-
-    def new_cache(self, num_pages: int, num_states: int = 0) -> Any: ...
 
 
 class Engine:
@@ -48,15 +42,14 @@ class Engine:
         self.model = model
         self.kernels, self.precision = model.kernels_name, model.precision
         self.totals = Totals()
-        if isinstance(model, RecurrentModel) and model.state_bytes:
+        if model.state_bytes:
             limits = replace(limits, num_states=limits.num_states or limits.max_sequences + MOST_SNAPSHOTS)
             self.speculator = None  # a state cannot be rolled back to before a wrong guess
             self.scheduler: Scheduler = SnapshotScheduler(pool, limits)
-            self.cache = model.new_cache(pool.num_pages, limits.num_states)
         else:
             self.speculator = speculator
             self.scheduler = Scheduler(pool, limits)
-            self.cache = model.new_cache(pool.num_pages)
+        self.cache = model.new_cache(pool.num_pages, limits.num_states)
         self._ready: list[Completion] = []
 
     @property

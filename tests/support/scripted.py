@@ -13,13 +13,14 @@ class ScriptedModel:
 
     kernels_name = "scripted"
     precision = "exact"
+    state_bytes = 0
 
     def __init__(self, script):
         self.script = script
         self.batch_sizes = []
         self._logits = []
 
-    def new_cache(self, num_pages):
+    def new_cache(self, num_pages, num_states=0):
         return np.full((num_pages, PAGE_SIZE), -1)
 
     def forward(self, batch, cache):

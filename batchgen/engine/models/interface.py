@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from batchgen.engine.core import Model, RecurrentModel
+from batchgen.engine.core import Model
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.config import ModelConfig
 
 
-class BuiltModel(RecurrentModel, Model, Protocol):
+class BuiltModel(Model, Protocol):
     kernels: Kernels
     cache_bytes_per_token: int
 
