@@ -54,9 +54,8 @@ class Batch:
         """The same tensors if they are there already, as a captured CUDA graph's are."""
         if self.tokens.device == device:
             return self
-        return replace(
-            self, **{name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        )
+        moved = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **moved)
 
 
 def _ints(values: Sequence[int]) -> Tensor:

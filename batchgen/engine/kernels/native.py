@@ -77,17 +77,14 @@ class NativeKernels:
     def recurrence(self, rule: DeltaRule, num_slots: int) -> Recurrence:
         return NativeRecurrence(self, rule, num_slots)
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out = torch.empty_like(x)
-        pointers = address(x, self.dtype), address(residual, torch.float32), address(weight, torch.float32)
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+        out, total = torch.empty_like(x), None if residual is None else address(residual, torch.float32)
+        pointers = address(x, self.dtype), total, address(weight, torch.float32)
         self._add_rms_norm(AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out = torch.empty_like(x)
-        pointers = address(x, self.dtype), None, address(weight, torch.float32)
-        self._add_rms_norm(AddRmsNorm(*pointers, out.data_ptr(), *x.shape, epsilon))
-        return out
+        return self.add_rms_norm(x, None, weight, epsilon)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         out = x.new_empty(x.shape[0], x.shape[1] // 2)
