@@ -96,7 +96,7 @@ def command(
 
 
 def _text(query: str | None, file: str | None) -> str:
-    from batchgen.integrations.sql.script import read_script
+    from batchgen.text.encoding import decode
 
     if query is not None and file is not None:
         raise JobError("Give either a query or --file, not both.")
@@ -105,9 +105,9 @@ def _text(query: str | None, file: str | None) -> str:
     if query is not None and query != "-" and not query.lower().endswith(".sql"):
         return query
     if (name := file or query or "-") == "-":
-        return read_script(sys.stdin.buffer.read(), "Standard input")
+        return decode(sys.stdin.buffer.read(), "Standard input")
     try:
-        return read_script(Path(name).expanduser().read_bytes(), name)
+        return decode(Path(name).expanduser().read_bytes(), name)
     except OSError as error:
         raise JobError(f"Cannot read {name}: {error.strerror}.") from error
 

@@ -12,7 +12,7 @@ from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
 from batchgen.grammar.python_types import from_type, import_type
 from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
-from batchgen.text.encoding import sniff_encoding
+from batchgen.text.encoding import read_text
 from batchgen.text.yamlfile import read_yaml
 
 
@@ -31,7 +31,7 @@ def load_format(
         return RegexText(regex)
     if grammar is not None:
         is_path = "\n" not in grammar and grammar.lower().endswith(".lark")
-        return LarkText(_read_text(base / grammar, "grammar") if is_path else grammar)
+        return LarkText(read_text(base / grammar, MAX_SOURCE_BYTES) if is_path else grammar)
     if schema is None:
         return FreeText()
     if isinstance(schema, dict | bool | list) or type(schema) in (int, float):
@@ -45,27 +45,12 @@ def _from_text(text: str, base: Path) -> AnswerFormat:
     if text.lstrip().startswith("{"):
         return JsonFormat(_parse_json(text, "the text"))
     if text.lower().endswith(".json"):
-        return JsonFormat(_parse_json(_read_text(base / text, "schema"), str(base / text)))
+        return JsonFormat(_parse_json(read_text(base / text, MAX_SOURCE_BYTES), str(base / text)))
     if text.lower().endswith((".yaml", ".yml")):
         return JsonFormat(read_yaml(base / text).value)
     if re.fullmatch(r"\w[\w.]*:[\w.]+", text):
         return import_type(text, base)
     raise JobError(f"schema: {text[:80]!r} is not a JSON Schema, a .json or .yaml file, or `module:Name`")
-
-
-def _read_text(path: Path, key: str) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_SOURCE_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise JobError(f"{key}: cannot read {path}: {getattr(error, 'strerror', error)}") from error
-    if len(data) > MAX_SOURCE_BYTES:
-        raise JobError(f"{key}: {path} is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
-    try:
-        text = data.decode(sniff_encoding(data))
-    except UnicodeDecodeError as error:
-        raise JobError(f"{key}: {path} is not text in a known encoding. Save it as UTF-8") from error
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _parse_json(text: str, name: str) -> object:

@@ -66,20 +66,17 @@ class Cursor:
     """Hands out a stream's rows in pieces of the caller's choosing."""
 
     def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self._batches = iter(batches)
-        self._held: pa.RecordBatch | None = None
+        self._batches = (batch for batch in batches if batch.num_rows)
+        self._held = only_rows(0)
 
     def has_more(self) -> bool:
-        while self._held is None or not self._held.num_rows:
-            self._held = next(self._batches, None)
-            if self._held is None:
-                return False
-        return True
+        if not self._held.num_rows:
+            self._held = next(self._batches, self._held)
+        return bool(self._held.num_rows)
 
     def take(self, count: int) -> Iterator[pa.RecordBatch]:
         """The next `count` rows, or all that are left."""
         while count and self.has_more():
-            assert self._held is not None
             piece = self._held.slice(0, min(count, self._held.num_rows))
             self._held = self._held.slice(piece.num_rows)
             count -= piece.num_rows
@@ -143,16 +140,18 @@ class Spool:
 
     path: Path
     schema: pa.Schema
+    """Some or all of the file's columns."""
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        # An empty list of fields means all of them to Arrow, so the first stands in to count rows.
         names = self.schema.names if columns is None else columns
-        fields = sorted({self.schema.get_field_index(name) for name in names or self.schema.names[:1]})
-        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         try:
             with pa.OSFile(str(self.path)) as file:
-                for batch in pa.ipc.open_stream(file, options=options):
-                    yield batch.select(names)
+                stored = pa.ipc.open_stream(file).schema
+                file.seek(0)
+                # An empty list of fields means all of them to Arrow, so the first stands in to count rows.
+                fields = sorted({stored.get_field_index(name) for name in names or stored.names[:1]})
+                options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+                yield from (batch.select(names) for batch in pa.ipc.open_stream(file, options=options))
         except (OSError, pa.ArrowInvalid) as error:
             raise BatchgenError(f"Cannot read the spill file {self.path}: {error}. Run again.") from error
 

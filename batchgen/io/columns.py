@@ -4,15 +4,9 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-import pyarrow as pa
-
-
-def match_column(schema: pa.Schema, name: str) -> str | None:
-    """The one column that `name` means, so that `review_text` finds "Review Text"; else None."""
-    return match_name(schema.names, name)
-
 
 def match_name(names: Sequence[str], name: str) -> str | None:
+    """The one of `names` that `name` means, so that `review_text` finds "Review Text"; else None."""
     if name in names:
         return name
     for simplify in (_caseless, _underscored, _letters):

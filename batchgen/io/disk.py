@@ -1,6 +1,7 @@
 """Writing local files so that a crash leaves the old content or the new, and saying why a write failed."""
 
 import errno
+import glob
 import json
 import os
 import secrets
@@ -35,19 +36,13 @@ def writing(target: object) -> Iterator[None]:
 
 def temporary_beside(path: Path) -> Path:
     """A fresh name in the same folder, hidden and with a suffix that no glob for data matches."""
-    return path.with_name(f"{_temporary_prefix(path)}{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
 
 
 def remove_leftovers(path: Path) -> None:
     """Removes what killed writers of `path` left. The caller holds the lock on `path`."""
-    prefix = _temporary_prefix(path)
-    for entry in path.parent.iterdir() if path.parent.is_dir() else ():
-        if entry.name.endswith(TEMPORARY_SUFFIX) and entry.name[: -8 - len(TEMPORARY_SUFFIX)] == prefix:
-            remove(entry)
-
-
-def _temporary_prefix(path: Path) -> str:
-    return f".{path.name}."
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.????????{TEMPORARY_SUFFIX}"):
+        remove(leftover)
 
 
 def remove(path: Path) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,9 @@ import pyarrow as pa
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.formats import compression_of
 from batchgen.io.remote import SCHEME, remote_error
+from batchgen.text.encoding import encoding_of
+
+_BLOCK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -26,16 +30,35 @@ class InputFile:
     def name(self) -> str:
         return SCHEME + self.path if self.remote else self.path
 
-    @contextmanager
-    def open(self) -> Iterator[pa.NativeFile]:
-        with self.remote.open_input_file(self.path) if self.remote else pa.OSFile(self.path) as file:
-            yield file
+    def open(self) -> pa.NativeFile:
+        return self.remote.open_input_file(self.path) if self.remote else pa.OSFile(self.path)
+
+    def stream(self) -> pa.NativeFile:
+        """The content from its start, decompressed."""
+        return pa.input_stream(self.open(), compression=compression_of(self.path), buffer_size=1 << 20)
+
+    def encoding(self, rows: int | None = None) -> str:
+        """Judged where the text first leaves ASCII. With `rows`, only so far as that many may reach."""
+        with self.stream() as stream:
+            sample = b""
+            for block in islice(iter(lambda: stream.read(_BLOCK), b""), rows and 256 + rows):
+                sample = sample[-_BLOCK:] + block
+                if not block.isascii():
+                    break
+            return encoding_of(sample, stream.read(3))
 
     @contextmanager
-    def stream(self) -> Iterator[pa.NativeFile]:
-        """The content from its start, decompressed."""
-        with self.open() as file:
-            yield pa.input_stream(file, compression=compression_of(self.path), buffer_size=1 << 20)
+    def reading(self, kind: str) -> Iterator[None]:
+        """A file that is being rewritten fails in arbitrary ways, so a change is reported ahead of them."""
+        try:
+            yield
+        except BatchgenError:
+            self.check_unchanged()
+            raise
+        except (OSError, UnicodeError, pa.ArrowException) as error:
+            self.check_unchanged()
+            raise self._failure(error, kind) from error
+        self.check_unchanged()
 
     def check_unchanged(self) -> None:
         try:
@@ -45,14 +68,14 @@ class InputFile:
         except FileNotFoundError:
             now = None
         except OSError as error:
-            raise self.failure(error, "a file") from error
+            raise self._failure(error, "a file") from error
         if now != self.stamp:
             raise BatchgenError(
                 f"The input {self.name} {'changed' if now else 'vanished'} during the run."
                 " Run again; finished answers are kept."
             )
 
-    def failure(self, error: Exception, kind: str) -> BatchgenError:
+    def _failure(self, error: Exception, kind: str) -> BatchgenError:
         """What to tell the user when reading this file as `kind` raised `error`."""
         if self.remote and "AWS Error" in str(error):
             return remote_error("read", self.name, error)
@@ -61,7 +84,7 @@ class InputFile:
             return blame(f"Cannot read {self.name}: {os.strerror(error.errno)}.")
         return JobError(
             f"Cannot read {self.name} as {kind}: {str(error).strip().rstrip('.')}."
-            " Check that the file is complete, or name its real format with `format`."
+            " Check that the file is complete, and that its name or `format` is right."
         )
 
 

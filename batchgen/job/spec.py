@@ -22,7 +22,7 @@ from batchgen.engine.settings import DType, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.io.specs import InputSpec, OutputSpec
 from batchgen.job.problems import explain
-from batchgen.text.yamlfile import Document, Location
+from batchgen.text.yamlfile import Location, YamlFile
 
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
 INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
@@ -52,7 +52,7 @@ class Origin:
 
     base: Path = field(default_factory=Path.cwd)
     file: Path | None = None
-    document: Document | None = None
+    document: YamlFile | None = None
     overridden: frozenset[Location] = frozenset()
 
     def where(self, location: Location) -> str:

@@ -204,7 +204,7 @@ def inspect_workspace(job: Job, *, limit: int | None = None) -> Iterator[Workspa
 
 
 def check_key(job: Job, assembly: Assembly, source: Source, scratch: Path) -> None:
-    if assembly.key is not None and (repeat := first_duplicate(source, assembly.key, scratch)):
+    if assembly.key is not None and (repeat := first_duplicate(source, assembly.key)):
         first, second = repeat.rows
         value = "NULL" if repeat.value is None else repr(str(repeat.value)[:80])
         raise job.error(

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import JobError
-from batchgen.io.columns import match_column
+from batchgen.io.columns import match_name
 from batchgen.prompts.cells import NULL, for_template, to_json, to_text
 from batchgen.prompts.ordering import Part
 from batchgen.text.suggestions import suggest
@@ -189,7 +189,7 @@ def template_variables(source: str) -> list[str]:
 
 
 def find_column(table: pa.Schema, name: str) -> str:
-    column = match_column(table, name)
+    column = match_name(table.names, name)
     if column is None:
         raise JobError(f"the input has no column `{name}`. {suggest(name, table.names, 'columns')}")
     return column

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from batchgen.errors import JobError
-from batchgen.text.encoding import sniff_encoding
+from batchgen.text.encoding import read_text
 
 MAX_BYTES = 2 << 20
 MAX_DEPTH = 200
@@ -32,7 +32,7 @@ _FLOAT = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,2
 
 
 @dataclass(frozen=True)
-class Document:
+class YamlFile:
     value: Any
     lines: Mapping[Location, int]
 
@@ -44,25 +44,14 @@ class Document:
         return None
 
 
-def read_yaml(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise JobError(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise JobError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. Is it the right file?")
-    try:
-        text = data.decode(sniff_encoding(data))
-    except UnicodeDecodeError as error:
-        raise JobError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
-    return parse_yaml(text.rstrip("\x1a"), str(path))
+def read_yaml(path: Path) -> YamlFile:
+    return parse_yaml(read_text(path, MAX_BYTES), str(path))
 
 
-def parse_yaml(text: str, name: str) -> Document:
+def parse_yaml(text: str, name: str) -> YamlFile:
     builder = _Builder(_Parser(text), name)
     try:
-        return Document(builder.document(), builder.lines)
+        return YamlFile(builder.document(), builder.lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         source = "".join(text.splitlines()[line : line + 1])

@@ -66,7 +66,7 @@ def write_starter(
         source = open_source(spec, base=Path.cwd(), params={}, scratch=scratch, limit=None)
         if not source.schema.names:
             raise JobError(f"{table} has no columns, so there is nothing to write a prompt from.")
-        found = profile(source, lambda column: first_duplicate(source, column, scratch) is None)
+        found = profile(source, lambda column: first_duplicate(source, column) is None)
 
     if model is None:
         cores = min(psutil.cpu_count() or 1, core_limit() or 1 << 20)

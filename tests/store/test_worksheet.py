@@ -145,7 +145,7 @@ def test_a_job_on_files_imports_neither_duckdb_nor_torch(tmp_path):
         from batchgen.io.sources.duplicates import first_duplicate
         folder = Path(args[0])
         publish(folder, "in.parquet", pa.table({"text": ["a"]}))
-        first_duplicate(source(folder, "in.parquet"), "text", folder)
+        first_duplicate(source(folder, "in.parquet"), "text")
         store = AnswerStore(folder / "state")
         with Worksheet(folder) as sheet:
             sheet.add(slots(["a"]))

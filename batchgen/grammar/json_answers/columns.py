@@ -24,7 +24,7 @@ from batchgen.grammar.schema.shapes import (
     reachable,
     to_json,
 )
-from batchgen.text.digits import Written
+from batchgen.text.digits import SpelledFloat
 
 Convert = Callable[[Any], Any]
 
@@ -76,7 +76,7 @@ class Columns:
         self.fields = tuple(pa.field(name, column.type) for name, column in named.items())
 
     def parse(self, text: str) -> Any:
-        return json.loads(text, parse_float=Written) if self.has_decimals else json.loads(text)
+        return json.loads(text, parse_float=SpelledFloat) if self.has_decimals else json.loads(text)
 
     def check(self, value: Any) -> None:
         """Raises ValueError or ArithmeticError for a value that its column cannot hold."""

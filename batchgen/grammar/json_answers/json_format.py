@@ -37,7 +37,7 @@ from batchgen.grammar.schema.shapes import (
     to_json,
 )
 from batchgen.grammar.schema.strings import TooIntricate
-from batchgen.text.digits import Written
+from batchgen.text.digits import SpelledFloat
 
 
 class JsonFormat(AnswerFormat):
@@ -90,7 +90,7 @@ class JsonFormat(AnswerFormat):
     def tidy(self, text: str) -> str:
         if not self._unique or is_too_deep(text):
             return text
-        value = json.loads(text, parse_float=Written)
+        value = json.loads(text, parse_float=SpelledFloat)
         if self._validator.is_valid(json.loads(text)):
             return text
         with suppress(TooIntricate):
@@ -135,7 +135,7 @@ def _as_written(value: Any) -> str:
         return "[" + ", ".join(map(_as_written, value)) + "]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{to_json(name)}: {_as_written(item)}" for name, item in value.items()) + "}"
-    return value.text if isinstance(value, Written) else to_json(value)
+    return value.text if isinstance(value, SpelledFloat) else to_json(value)
 
 
 def _labels(root: SchemaNode) -> tuple[str, ...]:

@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-import pyarrow as pa
-
 from batchgen.errors import JobError
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.io.files import InputFile, local_stamp
-from batchgen.text.encoding import sniff_encoding
 
 MAX_LINE_CHARACTERS = 64 << 20
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined end to end have byte order marks inside
@@ -52,21 +49,12 @@ def find_file(name: str) -> InputFile:
 
 def read_lines(file: InputFile) -> Iterator[Line]:
     """The lines that are not blank, numbered as an editor would."""
-    try:
-        with file.stream() as stream:
-            encoding = sniff_encoding(stream.read(4096))
-        # JSON is Unicode. Guessing a code page from one damaged line would garble all the others.
-        encoding = "utf-8" if encoding == "cp1252" else encoding
-        with file.stream() as stream:
-            for number, text in enumerate(_split(io.TextIOWrapper(stream, encoding, "surrogateescape")), 1):
-                if text:
-                    yield Line(number, text)
-    except (OSError, UnicodeError, pa.ArrowException) as error:
-        file.check_unchanged()
-        if isinstance(error, OSError) and error.errno:
-            raise file.failure(error, "JSON Lines") from error
-        raise JobError(f"Cannot read {file.name}: {error}. Check that the file is complete.") from error
-    file.check_unchanged()
+    with file.reading("JSON Lines"), file.stream() as stream:
+        # JSON is Unicode. Taking one damaged line for a code page would garble all the others.
+        encoding = file.encoding(rows=1).replace("cp1252", "utf_8")
+        for number, text in enumerate(_split(io.TextIOWrapper(stream, encoding, "surrogateescape")), 1):
+            if text:
+                yield Line(number, text)
 
 
 def _split(stream: TextIO) -> Iterator[str]:

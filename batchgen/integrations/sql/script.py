@@ -22,7 +22,6 @@ from batchgen.io.sources.database_source import copy_rows
 from batchgen.io.sources.listing import missing_file
 from batchgen.io.specs import OutputSpec
 from batchgen.job.file import load_job
-from batchgen.text.encoding import sniff_encoding
 from batchgen.version import __version__
 
 _JOB = re.compile(r"\s*(\w+)\s*(?:\(([^=]*)\))?\s*=(.+)")
@@ -140,12 +139,3 @@ class ScriptRun:
         if not self.script.model and re.search(r"name llm_(choice|bool|json) does not exist", message):
             return "\nPass --model NAME to get llm_choice, llm_bool and llm_json."
         return ""
-
-
-def read_script(data: bytes, name: str) -> str:
-    try:
-        text = data.decode(sniff_encoding(data))
-    except UnicodeDecodeError as error:
-        raise JobError(f"{name} is not text in a known encoding. Save it as UTF-8.") from error
-    # A prompt that spans lines must not depend on the editor that saved it.
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

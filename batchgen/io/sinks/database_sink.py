@@ -42,11 +42,10 @@ class DatabaseSink:
         self, spec: OutputSpec, base: Path, key: str | None, scratch: Path, update_only: bool = False
     ) -> None:
         self._update_only = update_only
-        assert spec.database is not None and spec.table is not None
         self._spec, self._key, self._scratch = spec, key, scratch
-        self._database = local_database(spec.database, base)
-        self._table = spec.table
-        self._schema_name, self._table_name = split_table(spec.table)
+        self._database = local_database(spec.database or "", base)
+        self._table = spec.table or ""
+        self._schema_name, self._table_name = split_table(self._table)
         self.name = f"{self._database}:{spec.table}"
         self.paths = [self._database, self._database.with_name(f"{self._database.name}.wal")]
 
@@ -162,8 +161,7 @@ class DatabaseSink:
         )
         if views:
             raise JobError(f"{self.name} is a view. Name a table for the output.")
-        if self._spec.mode == "merge" and table_comment(db, self._table) is not None:
-            assert self._key is not None
+        if self._spec.mode == "merge" and self._key and table_comment(db, self._table) is not None:
             return merge_statements(db, incoming, target, self._key, self.name, insert=not self._update_only)
         return [
             f"CREATE SCHEMA IF NOT EXISTS {target.removesuffix('.' + identifier(self._table_name))}",

@@ -18,7 +18,7 @@ def open_sink(
     if is_remote(spec.path):
         from batchgen.io.sinks.remote_sink import RemoteSink
 
-        return RemoteSink(spec, scratch)
+        return RemoteSink(spec.path, spec, scratch)
     path = (base / Path(spec.path).expanduser()).absolute()
     if spec.path.endswith("/"):
         from batchgen.io.sinks.parts_sink import PartsSink

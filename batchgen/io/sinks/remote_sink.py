@@ -37,14 +37,13 @@ class RemoteSink:
     output's key could publish half a file.
     """
 
-    def __init__(self, spec: OutputSpec, scratch: Path) -> None:
-        assert spec.path is not None
-        self.name = spec.path
-        self.paths = [Path(spec.path)]
+    def __init__(self, path: str, spec: OutputSpec, scratch: Path) -> None:
+        self.name = path
+        self.paths = [Path(path)]
         self._spec, self._scratch = spec, scratch
-        self._is_folder = spec.path.endswith("/")
-        self._format = "parquet" if self._is_folder else output_format(spec, spec.path)
-        self._key = spec.path.removeprefix(SCHEME).rstrip("/")
+        self._is_folder = path.endswith("/")
+        self._format = "parquet" if self._is_folder else output_format(spec, path)
+        self._key = path.removeprefix(SCHEME).rstrip("/")
         parent, _, name = self._key.rpartition("/")
         if not parent:
             raise JobError(f"The output {self.name} is a whole bucket. Name a file or a folder inside it.")
@@ -88,7 +87,7 @@ class RemoteSink:
         return None
 
     def beside(self, tag: str) -> "RemoteSink":
-        return RemoteSink(self._spec.model_copy(update={"path": tagged(self.name, tag)}), self._scratch)
+        return RemoteSink(tagged(self.name, tag), self._spec, self._scratch)
 
     def publish(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], metadata: dict[str, Any]) -> None:
         with self._talking("write"):

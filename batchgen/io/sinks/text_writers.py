@@ -116,8 +116,7 @@ def _texts(array: pa.Array) -> list[Any]:
 
 
 def _seconds(count: int, digits: int) -> str:
-    whole, fraction = divmod(abs(count), 10**digits)
-    return "-" * (count < 0) + f"{whole}.{fraction:0{digits}d}".rstrip("0").rstrip(".")
+    return format(Decimal(count).scaleb(-digits).normalize(), "f")
 
 
 def _plain(array: pa.Array) -> pa.Array:

@@ -21,7 +21,7 @@ _MAX_TITLE_ROWS = 30
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     delimiter: str
     quote: str
     escape: str | None
@@ -59,7 +59,7 @@ def is_blank(cells: Sequence[str]) -> bool:
     return not "".join(cells).strip().strip("\x1a")
 
 
-def find_layout(lines: Iterator[str], spec: InputSpec, *, tabs: bool) -> Layout:
+def find_layout(lines: Iterator[str], spec: InputSpec, *, tabs: bool) -> CsvLayout:
     skip, delimiter = spec.skip or 0, spec.delimiter
     sample = _sample(islice(lines, skip, None))
     if sample and (hint := re.fullmatch(r'"?sep=([^"])"?[,;\t]*\s*', sample[0], re.IGNORECASE)):
@@ -67,7 +67,7 @@ def find_layout(lines: Iterator[str], spec: InputSpec, *, tabs: bool) -> Layout:
     usual = delimiter or ("\t" if tabs else ",")
     quote = '"' if spec.quote is None else spec.quote
     others = "" if delimiter else _DELIMITERS.replace(usual, "")
-    layouts = [Layout(each, quote, spec.escape, skip) for each in usual + others if each != quote]
+    layouts = [CsvLayout(each, quote, spec.escape, skip) for each in usual + others if each != quote]
     # Of equally good layouts, max takes the first, which has the delimiter that the file's name promises.
     return max((_judge(layout, sample, spec) for layout in layouts), key=lambda judged: judged[0])[1]
 
@@ -81,7 +81,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
     return sample
 
 
-def _judge(layout: Layout, sample: Sequence[str], spec: InputSpec) -> tuple[tuple[int, int], Layout]:
+def _judge(layout: CsvLayout, sample: Sequence[str], spec: InputSpec) -> tuple[tuple[int, int], CsvLayout]:
     """How well the layout explains the sample, and the layout with its header found."""
     rows = list(_rows(replace(layout, spaced=True), sample))
     if not rows:
@@ -98,7 +98,7 @@ def _judge(layout: Layout, sample: Sequence[str], spec: InputSpec) -> tuple[tupl
     return (agreeing, width) if splits else (0, 0), found
 
 
-def _rows(layout: Layout, sample: Sequence[str]) -> Iterator[_Row]:
+def _rows(layout: CsvLayout, sample: Sequence[str]) -> Iterator[_Row]:
     reader = layout.reader(sample, strict=False)
     above, after_blank = 0, False
     with suppress(csv.Error):

@@ -12,13 +12,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, Spool, spool
+from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, spool
 from batchgen.io.columns import distinct_names
-from batchgen.io.files import InputFile
 from batchgen.io.sources.casts import parse_types, retyped
-from batchgen.io.sources.csv_layout import Layout, find_layout, is_blank
+from batchgen.io.sources.csv_layout import CsvLayout, find_layout, is_blank
 from batchgen.io.sources.source import Source
-from batchgen.io.sources.text import TextFile, read_text, typed_batch
+from batchgen.io.sources.text import TextFile, typed_batch
 from batchgen.io.specs import InputSpec
 
 log = logging.getLogger(__name__)
@@ -36,46 +35,32 @@ class _Ambiguous(JobError):
     """The file reads two ways, so trying the other would be a guess."""
 
 
-@dataclass(frozen=True)
-class _Columns:
-    """Some of a spill file's columns."""
-
-    parked: Spool
-    schema: pa.Schema
-
-    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return self.parked.batches(columns)
-
-
 def read_delimited(
-    file: InputFile, spec: InputSpec, scratch: Path, limit: int | None, *, tabs: bool
+    text: TextFile, spec: InputSpec, scratch: Path, limit: int | None, *, tabs: bool
 ) -> Source:
     # The csv module keeps this limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
 
-    def parse(text: TextFile) -> Source:
-        with text.open() as lines:
-            layout = find_layout(lines, spec, tabs=tabs)
-        try:
-            table = _Table(text, layout, spec).park(scratch, limit)
-        except JobError as error:
-            if isinstance(error, _Ambiguous) or layout.delimiter != "\t" or spec.quote is not None:
-                raise
-            # Many programs write TSV with no quoting, where a quote is a character like any other.
-            with suppress(JobError):
-                return _Table(text, replace(layout, quote=""), spec).park(scratch, limit)
+    with text.open() as lines:
+        layout = find_layout(lines, spec, tabs=tabs)
+    try:
+        table = _CsvTable(text, layout, spec).park(scratch, limit)
+    except JobError as error:
+        if isinstance(error, _Ambiguous) or layout.delimiter != "\t" or spec.quote is not None:
             raise
-        if layout.has_title:
-            log.warning("%s was taken as the header. If it is not, set `skip`.", text.where(layout.skip + 1))
-        return table
-
-    return read_text(file, spec.encoding, parse)
+        # Many programs write TSV with no quoting, where a quote is a character like any other.
+        with suppress(JobError):
+            return _CsvTable(text, replace(layout, quote=""), spec).park(scratch, limit)
+        raise
+    if layout.has_title:
+        log.warning("%s was taken as the header. If it is not, set `skip`.", text.where(layout.skip + 1))
+    return table
 
 
 @dataclass(frozen=True)
-class _Table:
+class _CsvTable:
     text: TextFile
-    layout: Layout
+    layout: CsvLayout
     spec: InputSpec
 
     def park(self, scratch: Path, limit: int | None) -> Source:
@@ -101,7 +86,7 @@ class _Table:
                 yield typed_batch(self.text, batch, lines, types)
 
         parked = spool(scratch, retyped(schema, types), batches())
-        return _Columns(parked, pa.schema(field for field in parked.schema if field.name not in empty))
+        return replace(parked, schema=pa.schema(field for field in parked.schema if field.name not in empty))
 
     def _rows(self) -> Iterator[Row]:
         layout, start = self.layout, self.layout.skip + 1

@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
-from batchgen.errors import BatchgenError, JobError
+from batchgen.errors import JobError
 from batchgen.io.batches import bounded, first_rows, only_rows
 from batchgen.io.columns import match_name, pair_names
 from batchgen.io.files import InputFile
 from batchgen.io.formats import DATABASE_SUFFIXES, format_of, suffix_of
 from batchgen.io.sources.casts import cast, parse_types, retyped
+from batchgen.io.sources.columnar import ArrowTable, ParquetTable
+from batchgen.io.sources.delimited import read_delimited
+from batchgen.io.sources.json_table import read_json_table
 from batchgen.io.sources.listing import Listing
 from batchgen.io.sources.partitions import narrowed, partition_columns
 from batchgen.io.sources.source import Source
+from batchgen.io.sources.text import open_text
 from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, InputFormat, InputSpec
 
 log = logging.getLogger(__name__)
@@ -29,11 +32,10 @@ _OPTIONS = {
     "json": ("encoding", *JSON_OPTIONS),
     "jsonl": ("encoding", *JSON_OPTIONS),
 }
-_TITLES = {"parquet": "Parquet", "arrow": "Arrow", "jsonl": "JSON Lines"}
 
 
 @dataclass(frozen=True)
-class _Part:
+class _OpenFile:
     file: InputFile
     format: InputFormat
     table: Source
@@ -44,12 +46,12 @@ class _Part:
 class FileSource:
     def __init__(self, listing: Listing, spec: InputSpec, scratch: Path, limit: int | None) -> None:
         self._limit = limit
-        self._parts: list[_Part] = []
+        self._parts: list[_OpenFile] = []
         types = parse_types(spec.types)
         fields: dict[str, pa.Field] = {}
         for file in listing.files:
             format_ = _format(file, spec)
-            with _reading(file, format_):
+            with file.reading(format_):
                 table = _open(
                     file, format_, spec, scratch, limit if limit != 0 else 1, alone=listing.kind == "file"
                 )
@@ -59,7 +61,7 @@ class FileSource:
             own = retyped(table.schema, types)
             for name, stored in names.items():
                 fields[name] = self._widened(fields.get(name), own.field(stored), file)
-            self._parts.append(_Part(file, format_, table, names))
+            self._parts.append(_OpenFile(file, format_, table, names))
         self._from_path = _path_columns(listing.files, spec, types, fields)
         for name, field in fields.items():
             if any(name not in part.names for part in self._parts):
@@ -80,7 +82,7 @@ class FileSource:
             part.file.check_unchanged()
             wanted = [part.names[name] for name in dict.fromkeys(columns) if name in part.names]
             done = 0
-            with _reading(part.file, part.format):
+            with part.file.reading(part.format):
                 for batch in first_rows(bounded(part.table.batches(wanted)), left):
                     yield self._widen(batch, schema, index, done)
                     done += batch.num_rows
@@ -132,20 +134,6 @@ class FileSource:
             ) from error
 
 
-@contextmanager
-def _reading(file: InputFile, format_: InputFormat) -> Iterator[None]:
-    """A file that is being rewritten fails in arbitrary ways, so a change is reported ahead of them."""
-    try:
-        yield
-    except BatchgenError:
-        file.check_unchanged()
-        raise
-    except (OSError, pa.ArrowException) as error:
-        file.check_unchanged()
-        raise file.failure(error, _TITLES.get(format_, format_.upper())) from error
-    file.check_unchanged()
-
-
 def _format(file: InputFile, spec: InputSpec) -> InputFormat:
     format_ = spec.format or format_of(file.path)
     if format_ is None:
@@ -169,17 +157,12 @@ def _format(file: InputFile, spec: InputSpec) -> InputFormat:
 def _open(
     file: InputFile, format_: InputFormat, spec: InputSpec, scratch: Path, limit: int | None, *, alone: bool
 ) -> Source:
+    if format_ in ("parquet", "arrow"):
+        return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)
+    text = open_text(file, spec.encoding, limit)
     if format_ in ("csv", "tsv"):
-        from batchgen.io.sources.delimited import read_delimited
-
-        return read_delimited(file, spec, scratch, limit, tabs=format_ == "tsv")
-    if format_ in ("json", "jsonl"):
-        from batchgen.io.sources.json_table import read_json_table
-
-        return read_json_table(file, spec, scratch, limit, is_document=format_ == "json", alone=alone)
-    from batchgen.io.sources.columnar import ArrowTable, ParquetTable
-
-    return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)
+        return read_delimited(text, spec, scratch, limit, tabs=format_ == "tsv")
+    return read_json_table(text, spec, scratch, limit, is_document=format_ == "json", alone=alone)
 
 
 def _path_columns(

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from batchgen.errors import JobError
 from batchgen.io.sources.json_layouts import rows_of
 from batchgen.io.sources.text import TextFile
-from batchgen.text.digits import Written
+from batchgen.text.digits import SpelledFloat
 
 Record = tuple[int, dict[str, Any]]
 
@@ -25,7 +25,7 @@ def records(
 ) -> Iterator[Record]:
     """`path` leads to the list of rows. Without it, a document that is one object is searched for them."""
     with text.open(newline=None) as stream:
-        scanner = _Scanner(text, stream, Written if spelled else float)
+        scanner = _Scanner(text, stream, SpelledFloat if spelled else float)
         is_first = True
         while start := scanner.peek():
             if path:

@@ -11,13 +11,12 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, only_rows, spool
-from batchgen.io.files import InputFile
 from batchgen.io.sources.casts import parse_types, retyped
 from batchgen.io.sources.json_records import Record, records
 from batchgen.io.sources.source import Source
-from batchgen.io.sources.text import TextFile, read_text, typed_batch
+from batchgen.io.sources.text import TextFile, typed_batch
 from batchgen.io.specs import InputSpec
-from batchgen.text.digits import Written
+from batchgen.text.digits import SpelledFloat
 
 MAX_COLUMNS = 10_000
 # An object with more keys than this is a map from names to values, and not a record.
@@ -93,37 +92,34 @@ class _Shape:
 
 
 def read_json_table(
-    file: InputFile, spec: InputSpec, scratch: Path, limit: int | None, *, is_document: bool, alone: bool
+    text: TextFile, spec: InputSpec, scratch: Path, limit: int | None, *, is_document: bool, alone: bool
 ) -> Source:
     types = parse_types(spec.types)
 
-    def parse(text: TextFile) -> Source:
-        def rows(*, spelled: bool = False) -> Iterator[Record]:
-            found = records(text, spec.records, is_document=is_document, alone=alone, spelled=spelled)
-            return islice(found, limit)
+    def rows(*, spelled: bool = False) -> Iterator[Record]:
+        found = records(text, spec.records, is_document=is_document, alone=alone, spelled=spelled)
+        return islice(found, limit)
 
-        columns, sizes = _survey(text, rows())
-        wanted = retyped(pa.schema((name, shape.type) for name, shape in columns.items()), types)
-        # These are made from a value's own text, so that no digit is lost and a nested value is JSON.
-        as_text = {x.name for x in wanted if x.type != columns[x.name].type and _is_made_from_text(x.type)}
-        fitters = {name: _text if name in as_text else shape.fitted for name, shape in columns.items()}
-        schema = pa.schema((name, pa.string() if name in as_text else columns[name].type) for name in columns)
+    columns, sizes = _survey(text, rows())
+    wanted = retyped(pa.schema((name, shape.type) for name, shape in columns.items()), types)
+    # These are made from a value's own text, so that no digit is lost and a nested value is JSON.
+    as_text = {x.name for x in wanted if x.type != columns[x.name].type and _is_made_from_text(x.type)}
+    fitters = {name: _text if name in as_text else shape.fitted for name, shape in columns.items()}
+    schema = pa.schema((name, pa.string() if name in as_text else columns[name].type) for name in columns)
 
-        def batches() -> Iterator[pa.RecordBatch]:
-            unread = rows(spelled=bool(as_text))
-            for size in sizes:
-                lines, held = zip(*islice(unread, size), strict=True)
-                values = [[fitted(row.get(name)) for row in held] for name, fitted in fitters.items()]
-                batch = pa.record_batch(values, schema=schema) if values else only_rows(size)
-                yield typed_batch(text, batch, lines, types)
+    def batches() -> Iterator[pa.RecordBatch]:
+        unread = rows(spelled=bool(as_text))
+        for size in sizes:
+            lines, held = zip(*islice(unread, size), strict=True)
+            values = [[fitted(row.get(name)) for row in held] for name, fitted in fitters.items()]
+            batch = pa.record_batch(values, schema=schema) if values else only_rows(size)
+            yield typed_batch(text, batch, lines, types)
 
-        try:
-            return spool(scratch, wanted, batches())
-        except (KeyError, ValueError, TypeError, AttributeError, OverflowError):
-            file.check_unchanged()  # the only way for the second reading to disagree with the first
-            raise
-
-    return read_text(file, spec.encoding, parse)
+    try:
+        return spool(scratch, wanted, batches())
+    except (KeyError, ValueError, TypeError, AttributeError, OverflowError):
+        text.file.check_unchanged()  # the only way for the second reading to disagree with the first
+        raise
 
 
 def _survey(text: TextFile, rows: Iterator[Record]) -> tuple[dict[str, _Shape], list[int]]:
@@ -153,7 +149,7 @@ def _is_made_from_text(type_: pa.DataType) -> bool:
 
 
 def _text(value: Any) -> str | None:
-    if isinstance(value, Written):
+    if isinstance(value, SpelledFloat):
         return value.text
     return value if value is None or isinstance(value, str) else _dump(value)
 

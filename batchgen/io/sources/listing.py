@@ -28,15 +28,14 @@ class Listing:
     """Remote folders in which a job has begun to publish, and not finished."""
 
 
-def list_files(spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
+def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
     """At least one file, in the order of their paths."""
-    assert spec.path is not None
-    found = _remote(spec, spec.path) if is_remote(spec.path) else _local(spec.path, base)
+    found = _remote(spec, written) if is_remote(written) else _local(written, base)
     # A remote path is compared in the form that Path gives it.
     own = [str(path) if path.parts[:1] == ("s3:",) else os.path.realpath(path) for path in exclude]
     files = sorted((file for file in found.files if not _within(file, own)), key=lambda file: file.path)
     if found.files and not files:
-        raise JobError(f"{spec.path} holds only this job's own output or state. Write those somewhere else.")
+        raise JobError(f"{written} holds only this job's own output or state. Write those somewhere else.")
     if mixed := found.half_replaced.intersection(file.path.rpartition("/")[0] for file in files):
         raise BatchgenError(
             f"{SCHEME}{min(mixed)} may hold parts of two outputs: the job that writes it has not finished"
@@ -48,8 +47,8 @@ def list_files(spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
         files = [file for file in files if format_of(file.path)] or files
     if not files:
         what = "matches no file" if found.kind == "glob" else "holds no Parquet, Arrow, CSV, TSV or JSON file"
-        where = "" if is_remote(spec.path) else f" Paths start from {base.absolute()}."
-        raise JobError(f"{spec.path} {what}.{where}")
+        where = "" if is_remote(written) else f" Paths start from {base.absolute()}."
+        raise JobError(f"{written} {what}.{where}")
     return Listing(found.kind, files)
 
 

@@ -26,7 +26,7 @@ def open_source(
         return snapshot(spec, base, params, scratch, limit)
     from batchgen.io.sources.file_source import FileSource
 
-    return FileSource(list_files(spec, base, exclude), spec, scratch, limit)
+    return FileSource(list_files(spec.path, spec, base, exclude), spec, scratch, limit)
 
 
 def source_stamp(
@@ -46,5 +46,5 @@ def source_stamp(
 
         identity: object = table_identity(spec, base, by_content=by_content)
     else:
-        identity = [(file.name, file.stamp) for file in list_files(spec, base, exclude).files]
+        identity = [(file.name, file.stamp) for file in list_files(spec.path, spec, base, exclude).files]
     return None if identity is None else hashlib.sha256(ascii((spec, identity)).encode()).hexdigest()[:32]

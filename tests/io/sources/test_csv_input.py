@@ -76,6 +76,21 @@ def test_guesses_are_announced_and_a_clean_file_is_quiet(tmp_path, caplog):
     assert "line 3 was taken as the header" in caplog.text and "read as cp1252" in caplog.text
 
 
+def test_another_code_page_gets_a_warning_whose_remedy_works(tmp_path, caplog):
+    content = "id,text\n1,Привет\n".encode("cp1251")
+    load(tmp_path, content)
+    assert "set `encoding`" in caplog.text
+    assert load(tmp_path, content, encoding="cp1251")[0]["text"] == "Привет"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_character_that_straddles_the_sample_stays_whole(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr("batchgen.io.files._BLOCK", 16)
+    for length in range(20, 37):
+        text = "x" * length + ("é" if encoding == "cp1252" else "😊")
+        assert load(tmp_path, f"t\na\nb\n{text}\nc\n".encode(encoding))[2] == {"t": text}
+
+
 def test_rows_of_units_and_totals_are_kept_and_pointed_out(tmp_path, caplog):
     assert len(load(tmp_path, "item,price,weight\n,$,(kg)\nsaw,5,1\nTotal,5,1\n")) == 3
     assert "line 2 looks like a row of units" in caplog.text
@@ -137,13 +152,7 @@ def test_tsv_with_and_without_quoting(tmp_path):
             {"escape": "\\"},
             'a "b" c',
         ),
-        (
-            "id,text\n1,Привет\n".encode("cp1251"),
-            "line 2: .*not valid utf-8",
-            {"encoding": "cp1251"},
-            "Привет",
-        ),
-        ("id,text\n1,你好\n".encode("gbk"), "line 2: .*`encoding`", {"encoding": "gbk"}, "你好"),
+        ("id,text\n1,あ、い\n".encode("shift_jis"), "line 2: .*`encoding`", {"encoding": "sjis"}, "あ、い"),
     ],
 )
 def test_a_bad_file_gets_its_line_and_a_remedy_that_works(tmp_path, content, message, remedy, last):
@@ -155,8 +164,8 @@ def test_a_bad_file_gets_its_line_and_a_remedy_that_works(tmp_path, content, mes
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("id,text\n1,café\n".encode() + b"2,caf\xe9\n", "line 3: the text after '2,caf' is not valid utf-8"),
-        ("id,text\n1,a\n".encode("utf-16") + b"\0\xd8x\0", "line 3: .*not valid utf-16"),
+        ("id,text\n1,“a”\n".encode() + b"2,caf\xe9\n", "line 3: the text is not valid utf-8"),
+        ("id,text\n1,a\n".encode("utf-16") + b"\0\xd8x\0", "not valid utf"),
         (b"PK\x03\x04rest", "Excel workbook"),
         (gzip.compress(b"id\n", mtime=0), "Add .gz"),
         ("```csv\nid\n1\n```\n", "code fence"),

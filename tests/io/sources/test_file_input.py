@@ -9,7 +9,7 @@ import pytest
 
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS
-from batchgen.io.columns import match_column
+from batchgen.io.columns import match_name
 from batchgen.io.sources.duplicates import first_duplicate
 from batchgen.io.sources.opening import source_stamp
 from batchgen.io.sources.source import ArrowSource
@@ -174,7 +174,7 @@ def test_the_stamp_follows_the_files_and_the_options(tmp_path):
         ("empty", "holds no Parquet"),
         (".", "different formats"),
         ("delta", "Delta Lake"),
-        ("cut.parquet", "Cannot read .*cut.parquet as Parquet.*complete"),
+        ("cut.parquet", "Cannot read .*cut.parquet as parquet.*complete"),
         ("book.xlsx", "Save the sheet as CSV"),
         ("shop.duckdb", "database: shop.duckdb, table: NAME"),
         ("notes.txt", "format: F"),
@@ -211,15 +211,15 @@ def test_a_wrong_input_says_what_to_change(tmp_path, spec, message):
         ([*range(20_000), 5], (5, (6, 20_001))),
     ],
 )
-def test_first_duplicate(tmp_path, values, expected):
-    found = first_duplicate(ArrowSource(pa.table({"id": values})), "id", tmp_path)
+def test_first_duplicate(values, expected):
+    found = first_duplicate(ArrowSource(pa.table({"id": values})), "id")
     assert (found and (found.value, found.rows)) == expected
 
 
-def test_colliding_hashes_are_not_duplicates(tmp_path, monkeypatch):
+def test_colliding_hashes_are_not_duplicates(monkeypatch):
     monkeypatch.setattr("batchgen.io.sources.duplicates.hash", len, raising=False)
-    assert first_duplicate(ArrowSource(pa.table({"id": list("abc")})), "id", tmp_path) is None
-    assert first_duplicate(ArrowSource(pa.table({"id": list("abcb")})), "id", tmp_path).rows == (2, 4)
+    assert first_duplicate(ArrowSource(pa.table({"id": list("abc")})), "id") is None
+    assert first_duplicate(ArrowSource(pa.table({"id": list("abcb")})), "id").rows == (2, 4)
 
 
 @pytest.mark.parametrize(
@@ -232,6 +232,5 @@ def test_colliding_hashes_are_not_duplicates(tmp_path, monkeypatch):
         ("status", None),
     ],
 )
-def test_match_column(name, found):
-    schema = pa.schema([(each, pa.string()) for each in ("Review Text", "id", "ID", "_status")])
-    assert match_column(schema, name) == found
+def test_match_name(name, found):
+    assert match_name(["Review Text", "id", "ID", "_status"], name) == found
