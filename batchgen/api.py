@@ -1,6 +1,5 @@
 """The Python interface. docs/python.md has examples."""
 
-import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
@@ -11,27 +10,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.dispatch import new_run
 from batchgen.errors import JobError
-from batchgen.io.sources.source import ArrowSource
 from batchgen.job.file import load_job
 from batchgen.job.locations import state_folder
 from batchgen.job.spec import Job
-from batchgen.model.pinning import pin, pinned_model
-from batchgen.pipeline.assembly import Assembly
 from batchgen.pipeline.frames import read_frame
-from batchgen.pipeline.planner import schedule
-from batchgen.pipeline.runner import Options
-from batchgen.pipeline.workspace import check_key
-from batchgen.questions.binding import advice, bind, load_formats
-from batchgen.questions.field_orders import FieldOrders
+from batchgen.pipeline.progress import Options, Progress
+from batchgen.pipeline.runner import run_job, run_rows
+from batchgen.pipeline.state import State
+from batchgen.pipeline.tables import MemoryTables
+from batchgen.pipeline.workspace import Workspace
 from batchgen.store.answers import AnswerStore
-from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Summary
 from batchgen.text.durations import parse_duration
 from batchgen.tools.forecast import Plan, make_plan
-
-log = logging.getLogger(__name__)
 
 JobLike = str | Path | Mapping[str, Any] | Job
 
@@ -56,7 +48,7 @@ def run(
     run fails. Too many failed rows raise nothing, since the output is written: see `Summary.exit_code`.
     """
     options = Options(_checked(limit), output is not None, _seconds(max_time), fresh, retry_errors)
-    return new_run(_load(job, settings, params, output), options).execute()
+    return run_job(_load(job, settings, params, output), options)
 
 
 def plan(
@@ -87,29 +79,13 @@ def generate(data: object, /, **keys: Any) -> pa.Table:
                 f"`generate` takes a table and returns one, so it has no `{key}`. Use `batchgen.run`."
             )
     job = load_job({key: value for key, value in keys.items() if value is not None})
-    formats, frame = load_formats(job), read_frame(data)
-    source = ArrowSource(frame.table)
+    frame = read_frame(data)
+    tables = MemoryTables(job, frame.table)
     with tempfile.TemporaryDirectory(prefix="batchgen-") as temporary:
         store = AnswerStore(state_folder(job) or Path(temporary))
-        with store.scratch() as scratch, Worksheet(scratch) as sheet:
-            model, assembly = pinned_model(job, store), Assembly(job, formats, source.schema)
-            check_key(job, assembly, source, scratch)
-            orders = FieldOrders(store, lambda: source)
-            asks = bind(job, model, formats, source.schema, orders)
-            for note in advice(job, asks):
-                log.warning("%s", note)
-            store.verify()
-            pin(job, store, model)
-            orders.pin()
-            work = new_run(job, Options())
-            work.calibrate(asks, lambda: source, store)
-            scheduled = schedule(job, asks, source, sheet, store)
-            work.generate(scheduled, store)
-            table = pa.Table.from_batches(
-                list(work.assemble(scheduled, store, assembly, source)), assembly.schema
-            )
-        store.compact()
-    return frame.with_index(table, assembly.kept, job.samples or 1)
+        with store.scratch() as scratch:
+            run_rows(Workspace(job, State(job, store, scratch), tables), tables.sink, Progress(Options()))
+    return frame.with_index(tables.sink.table, tables.assembly.kept, job.samples or 1)
 
 
 def _load(

@@ -30,6 +30,9 @@ class Usage:
     """Those guesses that proved right."""
     retries: int = 0
 
+    def since(self, before: "Usage") -> "Usage":
+        return Usage(*(getattr(self, each.name) - getattr(before, each.name) for each in fields(Usage)))
+
     @property
     def saved_share(self) -> float:
         """Of the prompt and output tokens, the share that never went through the model."""
@@ -84,6 +87,14 @@ class Summary(Usage):
             yield
         finally:
             self.load_seconds += time.monotonic() - start
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Stops the clock after the block, however it ends."""
+        try:
+            yield
+        finally:
+            self.stop_clock()
 
     def mark_time(self) -> None:
         """The last point is always the latest, and the others thin out as the run grows."""

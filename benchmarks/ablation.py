@@ -9,35 +9,43 @@ import json
 import random
 import statistics
 import tempfile
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from batchgen.answering.engines import start_local_engine
-from batchgen.answering.local import Answered, Generation
+from batchgen.answering.answerer import Prompt
+from batchgen.answering.engines import PROCESS_ENGINES
 from batchgen.engine.core import Engine
 from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.scheduler import Scheduler, Step
 from batchgen.engine.sequence import Sequence
 from batchgen.job.file import load_job
-from batchgen.pipeline.planner import Schedule
-from batchgen.pipeline.runner import Options, Run
+from batchgen.pipeline.planner import Planner, Schedule
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from benchmarks.measure import in_folder
 from benchmarks.models import pinned_settings
 from benchmarks.workloads import job_parser
 
 
-class Unsorted(Run):
+@contextmanager
+def unsorted() -> Iterator[None]:
     """Prompts come in no order, to a prefix cache that drops the least recently used, as in SQL."""
+    pending, plan = Schedule.pending, Planner.schedule
 
-    def _steps(self, schedule: Schedule) -> Generator[list[Answered], None, None]:
-        prompts, demand = list(schedule.pending()), replace(schedule.demand, planned=False)
-        random.Random(0).shuffle(prompts)
-        model = prompts[0].question.model
-        yield from Generation(lambda: self._load_engine(model, demand, "generating"), self.summary).steps(
-            prompts
-        )
+    def shuffled(schedule: Schedule) -> list[Prompt]:
+        prompts = list(pending(schedule))
+        return random.Random(0).sample(prompts, len(prompts))
+
+    def unplanned(*arguments: Any) -> Schedule:
+        schedule = plan(*arguments)
+        return replace(schedule, demand=replace(schedule.demand, planned=False))
+
+    with patch.object(Schedule, "pending", shuffled), patch.object(Planner, "schedule", unplanned):
+        yield
 
 
 class StaticBatches(Scheduler):
@@ -63,8 +71,7 @@ class NoJumps(Scheduler):
 
 def scheduled_by(kind: type[Scheduler]) -> Callable[..., Engine]:
     def start(*arguments: Any) -> Engine:
-        engine = start_local_engine(*arguments)
-        assert isinstance(engine, Engine)
+        engine = PROCESS_ENGINES(*arguments)
         engine.scheduler = kind(engine.scheduler.pool, engine.scheduler.limits)
         return engine
 
@@ -72,7 +79,7 @@ def scheduled_by(kind: type[Scheduler]) -> Callable[..., Engine]:
 
 
 CHANGES: dict[str, dict[str, Any]] = {
-    "sorting": {"kind": Unsorted},
+    "sorting": {"within": unsorted},
     "prefix sharing": {"changed": ["engine.share_prefixes=false"]},
     "continuous batching": {"start": scheduled_by(StaticBatches)},
     "jump-forward": {"start": scheduled_by(NoJumps)},
@@ -88,12 +95,12 @@ def run(
     file: Path,
     rows: int | None,
     changed: list[str],
-    kind: type[Run] = Run,
-    start: Callable[..., Any] = start_local_engine,
+    within: Callable[[], AbstractContextManager[None]] = nullcontext,
+    start: Callable[..., Any] = PROCESS_ENGINES,
 ) -> Any:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, within():
         job = load_job(file, settings=in_folder(pinned_settings(file, changed), Path(folder)))
-        return kind(job, Options(limit=rows, start_engine=start)).execute()
+        return run_job(job, Options(limit=rows, start_engine=start))
 
 
 def main() -> None:

@@ -1,9 +1,9 @@
 """What Ray workers gain on a job, and how many rows a second one driver can serve.
 
-    python -m benchmarks.cluster extract.yaml:512 --crews 1 2 1+1
+    python -m benchmarks.cluster extract.yaml:512 --pools 1 2 1+1
     python -m benchmarks.cluster --driver 200000
 
-A crew of `1+1` is one decode worker and one prefill worker. Each worker has one core.
+A pool of `1+1` is one decode worker and one prefill worker. Each worker has one core.
 """
 
 import argparse
@@ -13,13 +13,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from batchgen.dispatch import new_run
 from batchgen.engine.core import Engine
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Completion, Request
 from batchgen.engine.scheduler import Limits
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options
+from batchgen.pipeline import runner
+from batchgen.pipeline.progress import Options
 from batchgen.summary import Summary
 from benchmarks import scale
 from benchmarks.measure import run_job
@@ -60,7 +60,7 @@ def driver(rows: int) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
         scale.write_table(Path(folder, "in.parquet"), rows)
         job = load_job(scale.job_in(Path(folder)) | {"cluster": {"workers": 2}})
-        summary = new_run(job, Options(watch=watch, start_engine=InstantEngine)).execute()
+        summary = runner.run_job(job, Options(watch=watch, start_engine=InstantEngine))
     assert summary.ok == rows
     busy, passed = (b - a for a, b in zip(marks["generating"], marks["publishing"], strict=True))
     return {
@@ -70,7 +70,7 @@ def driver(rows: int) -> dict[str, object]:
     }
 
 
-def crews(job: Path, rows: int | None, names: list[str], rounds: int) -> list[dict[str, object]]:
+def pools(job: Path, rows: int | None, names: list[str], rounds: int) -> list[dict[str, object]]:
     runs = {name: [] for name in names}
     for name in names * rounds:
         workers, _, prefill = name.partition("+")
@@ -84,7 +84,7 @@ def crews(job: Path, rows: int | None, names: list[str], rounds: int) -> list[di
     first = runs[names[0]]
     return [
         {
-            "crew": name,
+            "pool": name,
             "rows_per_second": [round(each.rows_per_second, 2) for each in own],
             "speed": round(
                 statistics.median(
@@ -113,14 +113,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("jobs", nargs="*", type=job_and_rows, metavar="JOB[:ROWS]")
-    parser.add_argument("--crews", nargs="+", default=["1", "2"], help="figures are relative to the first")
+    parser.add_argument("--pools", nargs="+", default=["1", "2"], help="figures are relative to the first")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--driver", type=int, metavar="ROWS")
     arguments = parser.parse_args()
     if arguments.driver:
         print(json.dumps(driver(arguments.driver)))
     for job, rows in arguments.jobs:
-        for line in crews(job, rows, arguments.crews, arguments.rounds):
+        for line in pools(job, rows, arguments.pools, arguments.rounds):
             print(json.dumps({"job": job.stem} | line), flush=True)
 
 

@@ -55,16 +55,18 @@ class Contest:
         self.job = load_job(file, settings=in_folder(settings, folder))
         asked = [row.prompts[0] for row in preview(self.job, rows or sys.maxsize, answers=False).rows]
         with inspect_workspace(self.job, limit=rows) as work:
-            [question] = (ask.question for ask in work.asks)
-            self._input = pa.Table.from_batches(work.source.batches(work.source.schema.names)).to_pylist()
+            [question] = (prompter.question for prompter in work.prompters)
+            self._input = pa.Table.from_batches(
+                work.tables.source.batches(work.tables.source.schema.names)
+            ).to_pylist()
         self.config, checkpoint = question.model.config, question.model.checkpoint
-        longest = max(each.tokens for each in asked) + question.constraint.max_tokens
+        longest = max(each.tokens for each in asked) + question.compiled.constraint.max_tokens
         self._task = {
             "model": str(checkpoint.folder),  # by its name, a peer would load the newest revision
             "converted": str(user_cache() / "openvino" / question.model.identity.replace("/", "--")),
             "prompts": [each.prompt for each in asked],
             "schema": question.format.json_schema if self.job.forms else None,
-            "max_tokens": question.constraint.max_tokens,
+            "max_tokens": question.compiled.constraint.max_tokens,
             "context": min(self.config.context_length, max(2048, longest)),
         }
 

@@ -22,7 +22,8 @@ import pyarrow.parquet as pq
 
 from batchgen.engine.request import Completion, Request, Totals
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options, Run
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from batchgen.summary import Summary
 from benchmarks.measure import run_with_peak
 from benchmarks.models import SMOL, pinned
@@ -104,7 +105,7 @@ def run_here(folder: Path) -> dict[str, object]:
     def watch(summary: Summary) -> None:
         began.setdefault(summary.phase, summary.elapsed)
 
-    summary = Run(load_job(job), Options(watch=watch, start_engine=lambda *_: engine)).execute()
+    summary = run_job(load_job(job), Options(watch=watch, start_engine=lambda *_: engine))
     assert summary.ok == summary.generated == summary.rows == pq.read_metadata(summary.output).num_rows
     return {
         "rows": summary.rows,

@@ -9,23 +9,25 @@ import argparse
 import json
 import sys
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import jsonschema
 import pyarrow as pa
 
-from batchgen.answering.engines import start_local_engine
-from batchgen.answering.local import Generation, Prompt
+from batchgen.answering.answerer import Prompt, answer_all
+from batchgen.answering.engines import PROCESS_ENGINES
 from batchgen.engine.settings import Demand, EngineSettings
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.grammar.decoding.matchers import byte_matcher
 from batchgen.job.file import load_job
 from batchgen.model.language_model import find_model
+from batchgen.pipeline.answerers import open_answerer
 from batchgen.questions.binding import bind, load_formats
 from batchgen.questions.question import Question
-from batchgen.summary import Usage
+from batchgen.summary import Summary
 from benchmarks.models import SMOL, pinned
 
 PROMPT = "Write a realistic example."
@@ -81,10 +83,10 @@ def generate_rows(entries: list[Entry], model_name: str, max_tokens: int | None)
     if not asked:
         return counts
     demand = Demand(len(asked), model.config.context_length, 0)
-    settings, usage = EngineSettings(kv_cache=2 << 30), Usage()
-    generation = Generation(lambda: start_local_engine(model, job.model.precision, settings, demand), usage)
-    for step in generation.steps(Prompt(question.key(PROMPT), question, PROMPT) for question in asked):
-        for done in step:
+    job, usage = job.model_copy(update={"engine": EngineSettings(kv_cache=2 << 30)}), Summary()
+    with open_answerer(job, model, demand, usage, PROCESS_ENGINES) as answerer:
+        prompts = (Prompt(number.to_bytes(16), question, PROMPT) for number, question in enumerate(asked))
+        for done in chain.from_iterable(answer_all(answerer, prompts)):
             entry, answer = asked[done.prompt.question], done.answer
             if answer.text is None:
                 counts[_note(entry, "error", answer.error)] += 1

@@ -56,8 +56,10 @@ def measure(job: Path, rows: int | None, settings: list[str], repeats: int) -> d
 def export_input(job: Path, rows: int | None, settings: list[str], folder: Path) -> list[str]:
     """Writes the columns that the prompt uses to in.parquet, whatever the job's input is."""
     with open_workspace(load_job(job, settings=in_folder(settings, folder)), limit=rows) as work:
-        columns = list(dict.fromkeys(column for ask in work.asks for column in ask.wording.columns))
-        pq.write_table(pa.Table.from_batches(work.source.batches(columns)), folder / "in.parquet")
+        columns = list(
+            dict.fromkeys(column for prompter in work.prompters for column in prompter.wording.columns)
+        )
+        pq.write_table(pa.Table.from_batches(work.tables.source.batches(columns)), folder / "in.parquet")
     return columns
 
 

@@ -17,7 +17,7 @@ def field_confidences(question: Question, completion: Completion, answer: Answer
     names = [field.name for field in question.format.fields]
     pieces = [question.model.vocabulary.decode([token]) for token in completion.tokens]
     data, offsets = b"".join(pieces), [0, *accumulate(map(len, pieces))]
-    start = question.constraint.answer_offset(data)
+    start = question.compiled.constraint.answer_offset(data)
     if answer.text is None or start is None:
         return (None,) * len(names)
     choices = [(offsets[each.position] - start, each.probability) for each in completion.decisions]

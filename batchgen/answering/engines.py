@@ -4,71 +4,58 @@ import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
-from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.job.spec import ModelSpec
 from batchgen.model.language_model import LanguageModel, find_model
 
 if TYPE_CHECKING:
+    from batchgen.engine.core import Engine
     from batchgen.engine.models.interface import BuiltModel
 
 
-class RequestEngine(Protocol):
-    """What generation needs of an engine."""
-
-    @property
-    def kernels(self) -> str: ...
-
-    @property
-    def precision(self) -> str: ...
-
-    @property
-    def totals(self) -> Totals: ...
-
-    @property
-    def busy(self) -> bool: ...
-
-    @property
-    def hungry(self) -> bool: ...
-
-    def submit(self, request: Request) -> None: ...
-
-    def step(self) -> list[Completion]: ...
-
-    def cancel(self) -> None: ...
+EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], "Engine"]
 
 
-EngineStarter = Callable[[LanguageModel, Precision, EngineSettings, Demand], RequestEngine]
+class Engines:
+    """Starts engines, and owns the last one's weights, so that the next on that model starts at once."""
 
-# The last model's weights stay loaded, so that a notebook or a SQL session pays for them once.
-_loaded: dict[tuple[object, ...], "BuiltModel"] = {}
-_loading = threading.Lock()
+    def __init__(self) -> None:
+        self._loaded: dict[tuple[object, ...], BuiltModel] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["Engines"], tuple[()]]:
+        return Engines, ()  # a cluster's worker gets an empty one
+
+    def __call__(
+        self, model: LanguageModel, precision: Precision, settings: EngineSettings, demand: Demand
+    ) -> "Engine":
+        models = [model, *([_draft_model(model, settings.draft_model)] if settings.draft_model else [])]
+        from batchgen.engine import loader
+
+        with self._lock:
+            loader.use_threads(settings)
+            keys = [
+                (each.identity, precision, settings.device, settings.kernels, settings.tensor_parallel)
+                for each in models
+            ]
+            self._loaded = {
+                key: built
+                for key, built in self._loaded.items()
+                if key in keys and not getattr(built, "broken", False)
+            }
+            for key, each in zip(keys, models, strict=True):
+                if key not in self._loaded:  # a draft model is small, and needs no shards
+                    own = settings if each is model else settings.model_copy(update={"tensor_parallel": 1})
+                    self._loaded[key] = loader.load_model(each.source, own, precision)
+            target, *draft = (self._loaded[key] for key in keys)
+            return loader.start_engine(target, settings, demand, *draft)
 
 
-def start_local_engine(
-    model: LanguageModel, precision: Precision, settings: EngineSettings, demand: Demand
-) -> RequestEngine:
-    models = [model, *([_draft_model(model, settings.draft_model)] if settings.draft_model else [])]
-    from batchgen.engine import loader
-
-    with _loading:
-        loader.use_threads(settings)
-        keys = [
-            (each.identity, precision, settings.device, settings.kernels, settings.tensor_parallel)
-            for each in models
-        ]
-        for key in list(_loaded):
-            if key not in keys or getattr(_loaded[key], "broken", False):
-                del _loaded[key]
-        for key, each in zip(keys, models, strict=True):
-            if key not in _loaded:  # a draft model is small, and needs no shards
-                own = settings if each is model else settings.model_copy(update={"tensor_parallel": 1})
-                _loaded[key] = loader.load_model(each.source, own, precision)
-        target, *draft = (_loaded[key] for key in keys)
-        return loader.start_engine(target, settings, demand, *draft)
+# For callers that bring none of their own, so that a notebook or a SQL session loads its weights once.
+PROCESS_ENGINES = Engines()
 
 
 def _draft_model(model: LanguageModel, name: str) -> LanguageModel:

@@ -1,145 +1,142 @@
-"""Feeds prompts to an engine, and turns what comes back into answers."""
+"""The Answerer that runs the model on this machine's engine."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from batchgen.answering.answerer import Answered, Prompt, windows
 from batchgen.answering.confidence import field_confidences
-from batchgen.answering.engines import RequestEngine
-from batchgen.engine.request import Completion, Request
+from batchgen.engine.request import Completion, Request, Sampling
 from batchgen.grammar import AnswerGuide
+from batchgen.questions.priors import Corrector
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Usage
 
-ATTEMPTS = 4
-_WINDOW_PROMPTS = 256
-_WINDOW_CHARACTERS = 1 << 20
+if TYPE_CHECKING:
+    from batchgen.engine.core import Engine
+
+RETRY_TEMPERATURE = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    key: bytes
-    question: Question
-    text: str
-    sample: int = 0
-    slots: int = 1  # how many of the output's answers it gives
-    failed: bool = False  # it cannot be asked, and `text` is the reason
+class LocalAnswerer:
+    """`admit` may hold a prompt back, and with it those behind it, until a later step."""
 
-
-@dataclass(frozen=True, slots=True)
-class Answered:
-    prompt: Prompt
-    answer: StoredAnswer
-
-
-@dataclass(frozen=True, slots=True)
-class _Attempt:
-    prompt: Prompt
-    guide: AnswerGuide
-    number: int
-
-
-class Generation:
-    """The engine starts at the first prompt that needs it."""
-
-    def __init__(self, start: Callable[[], RequestEngine], usage: Usage) -> None:
+    def __init__(
+        self,
+        start: Callable[[], "Engine"],
+        usage: Usage,
+        admit: Callable[[Prompt, Sequence[int]], bool] = lambda prompt, tokens: True,
+    ) -> None:
         self._start = start
         self._usage = usage
-        self._attempts: dict[Request, _Attempt] = {}
+        self._admit = admit
+        self._engine: Engine | None = None
+        self._backlog: deque[tuple[Prompt, list[int]]] = deque()
+        self._requests: dict[Request, tuple[Prompt, AnswerGuide]] = {}
 
-    @cached_property
-    def engine(self) -> RequestEngine:
-        return self._start()
+    @property
+    def hungry(self) -> bool:
+        return not self._backlog and (self._engine is None or self._engine.hungry)
 
-    def steps(self, prompts: Iterable[Prompt]) -> Iterator[list[Answered]]:
-        """Yields after every step, with or without answers, so that the caller can save, report and stop."""
-        for window in _windows(prompts):
-            if failed := [_failure(prompt, prompt.text) for prompt in window if prompt.failed]:
-                yield failed
-            for prompt, tokens in tokenize([prompt for prompt in window if not prompt.failed]):
-                while self._attempts and not self.engine.hungry:
-                    yield self._step()
-                self._submit(prompt, *prompt.question.request(tokens, prompt.sample), number=0)
-        while self._attempts:
-            yield self._step()
+    @property
+    def busy(self) -> bool:
+        return bool(self._backlog or self._requests)
+
+    @property
+    def waiting(self) -> int:
+        """How many of its prompts the model has not begun."""
+        return len(self._backlog) + (self._engine.num_waiting if self._engine else 0)
+
+    def submit(self, prompts: Sequence[Prompt]) -> None:
+        self._backlog += tokenize(prompts)
+        self._fill()
+
+    def step(self) -> list[Answered]:
+        if self._engine is None:
+            return []
+        usage, totals = self._usage, self._engine.totals
+        before = replace(totals)
+        finished = [self._finish(completion) for completion in self._engine.step()]
+        usage.computed_tokens += totals.computed_tokens - before.computed_tokens
+        usage.drafted_tokens += totals.drafted_tokens - before.drafted_tokens
+        usage.accepted_tokens += totals.accepted_tokens - before.accepted_tokens
+        self._fill()
+        return finished
 
     def cancel(self) -> None:
-        """Forget the prompts of an iteration that was left part-way, so that another can begin."""
-        if "engine" in vars(self):
-            self.engine.cancel()
-        self._attempts.clear()
+        self._engine = None
+        self._backlog.clear()
+        self._requests.clear()
 
-    def _submit(self, prompt: Prompt, request: Request, guide: AnswerGuide, number: int) -> None:
-        self.engine.submit(request)
-        self._attempts[request] = _Attempt(prompt, guide, number)
+    def withdraw(self, keys: Collection[bytes]) -> list[Prompt]:
+        """Gives up those of the prompts with these keys that the model has not begun."""
+        named = {request for request, (prompt, _) in self._requests.items() if prompt.key in keys}
+        dropped = self._engine.withdraw(named) if self._engine else []
+        prompts = [self._requests.pop(request)[0] for request in dropped]
+        prompts += [prompt for prompt, _ in self._backlog if prompt.key in keys]
+        self._backlog = deque(entry for entry in self._backlog if entry[0].key not in keys)
+        self._fill()
+        return prompts
 
-    def _step(self) -> list[Answered]:
-        completions = counted_step(self.engine, self._usage)
-        return [answered for completion in completions if (answered := self._finish(completion))]
+    def _fill(self) -> None:
+        while self._backlog:
+            self._engine = self._engine or self._start()
+            if not self._engine.hungry or not self._admit(*self._backlog[0]):
+                return
+            prompt, tokens = self._backlog.popleft()
+            request, guide = engine_request(prompt, tokens)
+            self._engine.submit(request)
+            self._requests[request] = prompt, guide
 
-    def _finish(self, completion: Completion) -> Answered | None:
-        attempt, usage = self._attempts.pop(completion.request), self._usage
-        prompt = attempt.prompt
+    def _finish(self, completion: Completion) -> Answered:
+        (prompt, guide), usage = self._requests.pop(completion.request), self._usage
+        question, prompt_tokens = prompt.question, len(completion.request.prompt)
         usage.output_tokens += len(completion.tokens)
         usage.forced_tokens += completion.num_forced
         if completion.error:  # the machine's limit and not the row's fault, so the next run tries again
-            return _failure(prompt, completion.error, passing=True)
-        answer = attempt.guide.answer()
-        if answer.retryable and (number := attempt.number + 1) < ATTEMPTS:
-            usage.retries += 1
-            self._submit(
-                prompt, *prompt.question.request(completion.request.prompt, prompt.sample, number), number
-            )
-            return None
+            return Answered(prompt, StoredAnswer.failure(prompt.key, completion.error, transient=True))
         usage.generated += 1
         usage.shared_tokens += completion.num_shared
-        usage.prompt_tokens += len(completion.request.prompt)
-        error = f"{answer.error} (after {ATTEMPTS} attempts)" if answer.retryable else answer.error
+        usage.prompt_tokens += prompt_tokens
+        answer = guide.answer()
         stored = StoredAnswer(
-            *(prompt.key, answer.status, answer.text, error, answer.filled, answer.thinking),
-            confidence=field_confidences(prompt.question, completion, answer)
-            if completion.request.record
-            else None,
-            prompt_tokens=len(completion.request.prompt),
+            *(prompt.key, answer.status, answer.text, answer.error, answer.filled, answer.thinking),
+            confidence=field_confidences(question, completion, answer) if question.spec.confidence else None,
+            prompt_tokens=prompt_tokens,
             output_tokens=len(completion.tokens),
         )
-        return Answered(prompt, stored)
-
-
-def counted_step(engine: RequestEngine, usage: Usage) -> list[Completion]:
-    before = replace(engine.totals)
-    completions, after = engine.step(), engine.totals
-    usage.computed_tokens += after.computed_tokens - before.computed_tokens
-    usage.drafted_tokens += after.drafted_tokens - before.drafted_tokens
-    usage.accepted_tokens += after.accepted_tokens - before.accepted_tokens
-    return completions
+        odds = _corrector(question).odds(completion) if prompt.wants_odds else ()
+        return Answered(prompt, stored, answer.retryable, odds)
 
 
 def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
-    for window in _windows(prompts):
+    for window in windows(prompts):
         texts: dict[Question, dict[str, None]] = {}
         for prompt in window:
             texts.setdefault(prompt.question, {})[prompt.text] = None
         tokens = {
-            question: dict(zip(distinct, question.encoder.encode(list(distinct)), strict=True))
+            question: dict(zip(distinct, question.compiled.encoder.encode(list(distinct)), strict=True))
             for question, distinct in texts.items()
         }
         yield from ((prompt, tokens[prompt.question][prompt.text]) for prompt in window)
 
 
-def _windows(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
-    window: list[Prompt] = []
-    characters = 0
-    for prompt in prompts:
-        window.append(prompt)
-        characters += len(prompt.text)
-        if len(window) == _WINDOW_PROMPTS or characters > _WINDOW_CHARACTERS:
-            yield window
-            window, characters = [], 0
-    if window:
-        yield window
+def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, AnswerGuide]:
+    question, sampling = prompt.question, prompt.question.sampling
+    constraint, tokens = question.compiled.constraint, tokens or [question.model.start_token]
+    budget = min(question.max_tokens, question.compiled.room - len(tokens))
+    if prompt.attempt:
+        temperature = max(sampling.temperature, RETRY_TEMPERATURE)
+        sampling = Sampling(temperature, seed=sampling.seed, attempt=prompt.attempt)
+    if prompt.sample and question.sampling.temperature:
+        sampling = replace(sampling, sample=prompt.sample)
+    guide = constraint.start(budget)
+    steering = _corrector(question) if question.priors else None
+    record = question.spec.confidence or prompt.wants_odds
+    return Request(tokens, guide, budget + constraint.thinking_tokens, sampling, steering, record), guide
 
 
-def _failure(prompt: Prompt, reason: str, *, passing: bool = False) -> Answered:
-    return Answered(prompt, StoredAnswer(prompt.key, "error", None, reason, (), None, passing))
+def _corrector(question: Question) -> Corrector:
+    return Corrector(question.format, question.compiled.constraint, question.priors or {})

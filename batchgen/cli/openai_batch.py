@@ -57,7 +57,7 @@ def command(
     seconds = None if max_time is None else parse_duration(max_time)
     with summary.loading():
         from batchgen.integrations.openai_batch.run import BatchFiles, run_batch
-        from batchgen.pipeline.runner import Options
+        from batchgen.pipeline.progress import Options
 
     with watching(terminal) as watch:
         options = Options(max_time=seconds, fresh=fresh, retry_errors=retry_errors, watch=watch)

@@ -58,12 +58,12 @@ def run(
         job = replace(job, settings=[*job.settings, f"cluster.workers={workers}"])
     with summary.loading():
         loaded = job.load()
-        from batchgen.dispatch import new_run
-        from batchgen.pipeline.runner import Options
+        from batchgen.pipeline.progress import Options
+        from batchgen.pipeline.runner import run_job
 
     with watching(terminal) as watch:
         options = Options(limit, job.output is not None, seconds, fresh, retry_errors, watch)
-        new_run(loaded, options, summary).execute()
+        run_job(loaded, options, summary)
     log.info("%s", describe(summary), extra={"figures": summary.as_dict()})
     terminal.result(summary.as_dict())
     terminal.exit_code = summary.exit_code

@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from batchgen.cluster.allocation import Staffing
+from batchgen.cluster.allocation import Allocation
 from batchgen.cluster.messages import WorkerLost
 from batchgen.cluster.worker import Worker
 from batchgen.errors import BatchgenError, JobError
@@ -16,9 +16,11 @@ FETCH_SECONDS = 20.0
 
 
 class RayBackend:
-    def __init__(self, staffing: Staffing) -> None:
+    def __init__(self, allocation: Allocation) -> None:
         # Ray retries nothing: only the queue knows which rows a worker held, and which of them to suspect.
-        self._actor: Any = ray.remote(num_cpus=staffing.cores, num_gpus=staffing.gpus, max_restarts=0)(Worker)
+        self._actor: Any = ray.remote(num_cpus=allocation.cores, num_gpus=allocation.gpus, max_restarts=0)(
+            Worker
+        )
 
     def spawn(self) -> Any:
         return self._actor.remote(_put, _get)

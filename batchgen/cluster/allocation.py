@@ -9,13 +9,13 @@ CORES_PER_WORKER = 8  # on one machine, when the job says neither `workers` nor 
 
 
 @dataclass(frozen=True)
-class Node:
+class Machine:
     cores: int
     gpus: int = 0
 
 
 @dataclass(frozen=True)
-class Staffing:
+class Allocation:
     workers: int
     prefill_workers: int = 0
     threads: int = 1
@@ -29,7 +29,7 @@ class Staffing:
         return f"{self.cores:g} core{'s' * (self.cores != 1)}{gpus}"
 
 
-def staff(job: Job, nodes: Sequence[Node], *, local: bool) -> Staffing:
+def allocate(job: Job, nodes: Sequence[Machine], *, local: bool) -> Allocation:
     """A cluster that is joined may yet grow, so only a local one can be too small."""
     cluster, device = job.cluster or ClusterSpec(), str(job.engine.device)
     if device != "cpu" and (device != "auto" or any(node.gpus for node in nodes)):
@@ -45,11 +45,11 @@ def staff(job: Job, nodes: Sequence[Node], *, local: bool) -> Staffing:
     total = workers + prefill
     threads = threads or max((n for n in range(1, max(cores) + 1) if fitting(n) >= total), default=1)
     if local:  # the machine is the job's own, so its workers may share cores
-        return Staffing(workers, prefill, threads, 0, 0, 1 / total)
-    return Staffing(workers, prefill, threads, 0, threads, min(1, threads / max(cores)))
+        return Allocation(workers, prefill, threads, 0, 0, 1 / total)
+    return Allocation(workers, prefill, threads, 0, threads, min(1, threads / max(cores)))
 
 
-def _on_gpus(job: Job, cluster: ClusterSpec, nodes: Sequence[Node], local: bool) -> Staffing:
+def _on_gpus(job: Job, cluster: ClusterSpec, nodes: Sequence[Machine], local: bool) -> Allocation:
     each, prefill = job.engine.tensor_parallel, cluster.prefill_workers
     room = sum(node.gpus // each for node in nodes)
     workers = cluster.workers or max(1, room - prefill)
@@ -61,4 +61,4 @@ def _on_gpus(job: Job, cluster: ClusterSpec, nodes: Sequence[Node], local: bool)
         )
     spare = min((node.cores * each // node.gpus for node in nodes if node.gpus), default=1)
     threads = job.engine.threads or max(1, min(spare, CORES_PER_WORKER))
-    return Staffing(workers, prefill, threads, each, 0 if local else min(1, spare))
+    return Allocation(workers, prefill, threads, each, 0 if local else min(1, spare))

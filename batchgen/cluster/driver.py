@@ -1,20 +1,19 @@
-"""Feeds a crew from the queue, and collects its answers."""
+"""Feeds a pool from the queue, and collects its answers."""
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from batchgen.answering.local import Answered, Prompt
-from batchgen.cluster.allocation import Staffing
+from batchgen.answering.answerer import Answered, Prompt
+from batchgen.cluster.allocation import Allocation
 from batchgen.cluster.messages import Backend, Report, Row, Unit
-from batchgen.cluster.pool import Crew, Member
+from batchgen.cluster.pool import Member, WorkerPool
 from batchgen.cluster.queue import WorkQueue
-from batchgen.cluster.setup import Brief
+from batchgen.cluster.setup import WorkerSetup
 from batchgen.cluster.units import Item
 from batchgen.errors import BatchgenError
-from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
 
@@ -56,47 +55,52 @@ class Driver:
     def __init__(
         self,
         backend: Backend,
-        brief: Brief,
-        staffing: Staffing,
-        questions: Sequence[Question],
-        queue: WorkQueue,
+        allocation: Allocation,
+        setup: WorkerSetup,
         summary: Summary,
+        on_loaded: Callable[[], None],
     ) -> None:
-        self._crew = Crew(backend, brief, staffing, summary, self._lose)
-        self._numbers = {question: number for number, question in enumerate(questions)}
-        self._queue = queue
+        self.queue = WorkQueue(setup.demand.requests, allocation.workers)
+        self._pool = WorkerPool(backend, setup, allocation, summary, self._lose)
         self._summary = summary
-        self._moves_pages = brief.moves_pages
+        self._moves_pages = setup.moves_pages
+        self._on_loaded = on_loaded
+        self._loaded = False
+        self._first_ready: float | None = None
         self._lanes: dict[Member, _Lane] = defaultdict(_Lane)
         self._finished: list[Answered] = []
         self._fruitless_losses = 0
+        self._pool.start()
 
-    def steps(self, on_loaded: Callable[[], None]) -> Iterator[list[Answered]]:
-        crew = self._crew
-        try:
-            crew.hire()
-            first_ready = None
-            while not crew.complete and (
-                not first_ready or time.monotonic() - first_ready < LATECOMER_SECONDS
-            ):
-                with self._summary.loading():
-                    crew.listen(LISTEN_SECONDS)
-                first_ready = first_ready or (crew.ready() and time.monotonic())
-                yield []
-            on_loaded()
-            while not self._queue.done:
-                self._hand_out()
-                self._even_out()
-                self._deliver()
-                crew.listen(LISTEN_SECONDS)
-                finished, self._finished = self._finished, []
-                yield finished
-        finally:
-            crew.dismiss()
+    def step(self) -> list[Answered]:
+        if not self._loaded:
+            self._loaded = self._await_workers()
+            if self._loaded:
+                self._on_loaded()
+            return []
+        queue = self.queue
+        queue.ended = queue.hungry
+        self._hand_out()
+        self._even_out()
+        self._deliver()
+        self._pool.listen(LISTEN_SECONDS if queue.ended or not queue.hungry else 0)
+        finished, self._finished = self._finished, []
+        return finished
+
+    def stop(self) -> None:
+        self._pool.stop()
+
+    def _await_workers(self) -> bool:
+        """Whether all have loaded, or the first has waited long enough."""
+        with self._summary.loading():
+            self._pool.listen(LISTEN_SECONDS)
+        now = time.monotonic()
+        self._first_ready = self._first_ready or (now if self._pool.ready() else None)
+        return self._pool.complete or now - (self._first_ready or now) >= LATECOMER_SECONDS
 
     def _hand_out(self) -> None:
         """A unit each in turn, so that the first worker does not take all of a small job."""
-        members = self._crew.ready()
+        members = self._pool.ready()
         while members:
             members = [member for member in members if self._wants(member) and self._order(member)]
 
@@ -105,9 +109,9 @@ class Driver:
         assert member.loaded
         lane, full = self._lanes[member], member.loaded.max_sequences
         reserve = max(full // 4, (CALLS_AHEAD + 1) * len(lane.report.answers))
-        if self._queue.held(member.number) >= full + reserve:
+        if self.queue.held(member.number) >= full + reserve:
             return False
-        prefillers = self._crew.ready(prefill=True)
+        prefillers = self._pool.ready(prefill=True)
         return not prefillers or (
             lane.parcels < PARCELS_AHEAD and any(each.calls < CALLS_AHEAD for each in prefillers)
         )
@@ -117,27 +121,27 @@ class Driver:
         tokens = UNIT_STEPS * member.loaded.max_batch_tokens
         if self._moves_pages:
             tokens = min(tokens, PARCEL_BYTES // member.loaded.cache_bytes_per_token)
-        if not (items := self._queue.take(member.number, tokens)):
+        if not (items := self.queue.take(member.number, tokens)):
             return False
-        lane, order = self._lanes[member], _Order(Unit([self._row(item.prompt) for item in items]))
-        free = [each for each in self._crew.ready(prefill=True) if each.calls < CALLS_AHEAD]
+        lane, order = self._lanes[member], _Order(Unit([_row(item.prompt) for item in items]))
+        questions = {item.prompt.question for item in items}
+        self._pool.teach(member, questions)
+        free = [each for each in self._pool.ready(prefill=True) if each.calls < CALLS_AHEAD]
         # A row that may be what crashed a worker must not take a prefill worker with it each time.
         if free and not any(item.crashes > 1 for item in items):
             prefiller = min(free, key=lambda each: (each.calls, each is not lane.last_prefiller))
             order.prefiller = lane.last_prefiller = prefiller
+            self._pool.teach(prefiller, questions)
             then = partial(self._prefilled, prefiller, order)
-            self._crew.call(prefiller, then, "prefill", order.unit.rows, lane.last_row)
+            self._pool.call(prefiller, then, "prefill", order.unit.rows, lane.last_row)
         lane.orders.append(order)
-        lane.last_row = next((row for row in reversed(order.unit.rows) if not row.failed), lane.last_row)
+        lane.last_row = order.unit.rows[-1]
         return True
-
-    def _row(self, prompt: Prompt) -> Row:
-        return Row(prompt.key, self._numbers[prompt.question], prompt.text, prompt.sample, prompt.failed)
 
     def _even_out(self) -> None:
         """At the end, moves rows from workers that have many to those that are running out."""
-        queue, now = self._queue, time.monotonic()
-        lanes = {member: self._lanes[member] for member in self._crew.ready()}
+        queue, now = self.queue, time.monotonic()
+        lanes = {member: self._lanes[member] for member in self._pool.ready()}
         for member, lane in lanes.items():
             lane.idle_since = None if queue.held(member.number) else lane.idle_since or now
             if lane.idle_since and now - lane.idle_since > STRAGGLER_SECONDS:
@@ -153,23 +157,23 @@ class Driver:
                 lanes[owner].recall, lanes[owner].taker = keys, member.number
 
     def _deliver(self) -> None:
-        for member in self._crew.ready():
+        for member in self._pool.ready():
             lane = self._lanes[member]
             while member.calls < CALLS_AHEAD:
                 units = []
                 while lane.orders and not lane.orders[0].prefiller:
                     units.append(lane.orders.popleft().unit)
-                at_work = self._queue.held(member.number) > sum(len(each.unit.rows) for each in lane.orders)
+                at_work = self.queue.held(member.number) > sum(len(each.unit.rows) for each in lane.orders)
                 if not (units or at_work or lane.recall):
                     break
                 parcels = sum(unit.parcel is not None for unit in units)
                 lane.parcels_sent += parcels
                 then = partial(self._collect, member, parcels, bool(lane.recall))
-                self._crew.call(member, then, "work", units, lane.recall)
+                self._pool.call(member, then, "work", units, lane.recall)
                 lane.recall = ()
 
     def _prefilled(self, prefiller: Member, order: _Order, report: Report) -> None:
-        self._crew.account(prefiller, report)
+        self._pool.account(prefiller, report)
         order.unit, order.prefiller = replace(order.unit, parcel=report.parcel), None
 
     def _collect(self, member: Member, parcels: int, recalling: bool, report: Report) -> None:
@@ -177,17 +181,17 @@ class Driver:
         lane.report = report
         lane.parcels_sent -= parcels
         if recalling:
-            takers = {each.number for each in self._crew.ready()}
+            takers = {each.number for each in self._pool.ready()}
             taker = lane.taker if lane.taker in takers else member.number
-            self._queue.move(report.recalled, member.number, taker)
+            self.queue.move(report.recalled, member.number, taker)
             lane.taker = None
-        for answer in report.answers:
+        for attempt, answer, retryable, odds in report.answers:
             self._fruitless_losses = 0
-            if prompt := self._queue.finish(answer.key):
-                self._finished.append(Answered(prompt, answer))
+            if prompt := self.queue.finish(answer.key, attempt):
+                self._finished.append(Answered(prompt, answer, retryable, odds))
             elif report.usage.generated:  # two workers answered it
                 report.usage.generated -= 1
-        self._crew.account(member, report)
+        self._pool.account(member, report)
 
     def _lose(self, member: Member, reason: str) -> None:
         if member.role == "prefill":  # the decode workers compute those prompts themselves
@@ -195,10 +199,10 @@ class Driver:
                 order.prefiller = None if order.prefiller is member else order.prefiller
             return
         self._lanes.pop(member, None)
-        if culprit := self._queue.lose(member.number):
+        if culprit := self.queue.lose(member.number):
             self._condemn(culprit, reason)
         self._fruitless_losses += 1
-        if self._fruitless_losses > FRUITLESS_LOSSES * len(self._crew.members):
+        if self._fruitless_losses > FRUITLESS_LOSSES * len(self._pool.members):
             raise BatchgenError(
                 f"Workers were lost {self._fruitless_losses} times with no answer in between ({reason}). "
                 "If they ran out of memory, lower `engine.kv_cache` or use fewer workers."
@@ -206,8 +210,13 @@ class Driver:
 
     def _condemn(self, item: Item, reason: str) -> None:
         key = item.prompt.key
-        self._queue.finish(key)
+        self.queue.finish(key, item.prompt.attempt)
         error = f"this row crashed {item.crashes} workers, the last two alone: {reason}"
         # While no row has ever worked, the machines are as likely to blame, so the next run tries again.
-        answer = StoredAnswer(key, "error", None, error, (), None, passing=not self._summary.generated)
+        answer = StoredAnswer.failure(key, error, transient=not self._summary.generated)
         self._finished.append(Answered(item.prompt, answer))
+
+
+def _row(prompt: Prompt) -> Row:
+    fingerprint = prompt.question.fingerprint
+    return Row(prompt.key, fingerprint, prompt.text, prompt.sample, prompt.attempt, prompt.wants_odds)

@@ -4,18 +4,29 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from batchgen.questions.priors import LabelOdds
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Usage
 
 
 class Row(NamedTuple):
-    """A prompt, with its question by number."""
+    """A prompt, with its question by fingerprint."""
 
     key: bytes
-    question: int
+    question: bytes
     text: str
     sample: int
-    failed: bool
+    attempt: int
+    wants_odds: bool
+
+
+class Reply(NamedTuple):
+    """An `Answered`, without the prompt that the driver has."""
+
+    attempt: int
+    answer: StoredAnswer
+    retryable: bool
+    odds: Sequence[LabelOdds]
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Report:
     """What a worker did in one call."""
 
     usage: Usage = field(default_factory=Usage)
-    answers: list[StoredAnswer] = field(default_factory=list)
+    answers: list[Reply] = field(default_factory=list)
     recalled: list[bytes] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     waiting: int = 0  # rows that it holds and has not begun

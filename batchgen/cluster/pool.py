@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from batchgen.cluster.allocation import Staffing
+from batchgen.cluster.allocation import Allocation
 from batchgen.cluster.messages import Backend, Loaded, Report, WorkerLost
-from batchgen.cluster.setup import Brief
+from batchgen.cluster.setup import PortableQuestion, WorkerSetup
 from batchgen.errors import BatchgenError, Unfinished
+from batchgen.questions.question import Question
 from batchgen.summary import Summary, Usage
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ LONGEST_WAIT_SECONDS = 900.0  # for room on the cluster, with no worker at all; 
 
 @dataclass(eq=False)
 class Member:
-    """A worker's place in the crew, which outlasts the processes that fill it."""
+    """A worker's place in the pool, which outlasts the processes that fill it."""
 
     number: int
     role: Role
@@ -35,29 +36,30 @@ class Member:
     calls: int = 0
     failed_loads: int = 0
     spawned_at: float = 0.0
+    questions: set[bytes] = field(default_factory=set)  # the fingerprints of those that it has been sent
     start: _Start | None = field(default=None, repr=False)
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         backend: Backend,
-        brief: Brief,
-        staffing: Staffing,
+        setup: WorkerSetup,
+        allocation: Allocation,
         summary: Summary,
         on_loss: Callable[[Member, str], None],
     ) -> None:
         self._backend = backend
-        self._brief = brief
-        self._staffing = staffing
+        self._setup = setup
+        self._allocation = allocation
         self._summary = summary
         self._on_loss = on_loss
         self._calls: dict[Hashable, tuple[Member, Callable[[Any], None]]] = {}
         self._copying: dict[str, Member] = {}  # by host, so that each gets one copy of a folder
         self._said: set[str] = set()
-        self._staffed_at = time.monotonic()
-        roles: list[Role] = ["decode" if staffing.prefill_workers else "generate"] * staffing.workers
-        roles += ["prefill"] * staffing.prefill_workers
+        self._placed_at = time.monotonic()
+        roles: list[Role] = ["decode" if allocation.prefill_workers else "generate"] * allocation.workers
+        roles += ["prefill"] * allocation.prefill_workers
         self.members = [Member(number, role, _figures(number, role)) for number, role in enumerate(roles)]
         summary.workers = [member.figures for member in self.members]
 
@@ -68,11 +70,11 @@ class Crew:
     def ready(self, *, prefill: bool = False) -> list[Member]:
         return [each for each in self.members if each.loaded and (each.role == "prefill") == prefill]
 
-    def hire(self) -> None:
+    def start(self) -> None:
         for member in self.members:
             self._spawn(member)
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         for member in self.members:
             if member.process is not None:
                 self._backend.kill(member.process)
@@ -80,6 +82,12 @@ class Crew:
     def call(self, member: Member, then: Callable[[Any], None], method: str, *arguments: object) -> None:
         member.calls += 1
         self._calls[self._backend.call(member.process, method, *arguments)] = member, then
+
+    def teach(self, member: Member, questions: Iterable[Question]) -> None:
+        """Sends those that it lacks. Calls run in order, so it has them for the next."""
+        if new := {each.fingerprint: each for each in questions if each.fingerprint not in member.questions}:
+            member.questions.update(new)
+            self.call(member, lambda _: None, "learn", [PortableQuestion.of(each) for each in new.values()])
 
     def listen(self, timeout: float) -> None:
         """Hands each result that has come to its `then`, in the order of the calls."""
@@ -135,7 +143,7 @@ class Crew:
         place = yield ("place",)
         member.host = place.host
         member.figures |= {"host": place.host, "pid": place.pid}
-        for name, folder in self._brief.folders.items():
+        for name, folder in self._setup.folders.items():
             while self._copying.setdefault(place.host, member) is not member:
                 yield None
             if (yield "lacks", folder):
@@ -144,11 +152,11 @@ class Crew:
                     yield "receive", *chunk
                 yield ("keep",)
             del self._copying[place.host]
-        changes: dict[str, object] = {"threads": self._staffing.threads}
+        changes: dict[str, object] = {"threads": self._allocation.threads}
         if member.role == "prefill":
             changes["speculate"] = "off"
-        brief = replace(self._brief, settings=self._brief.settings.model_copy(update=changes))
-        loaded, report = yield "load", brief, self._staffing.memory_share
+        setup = replace(self._setup, settings=self._setup.settings.model_copy(update=changes))
+        loaded, report = yield "load", setup, self._allocation.memory_share
         member.loaded, member.failed_loads = loaded, 0
         member.figures |= {"kernels": loaded.kernels, "load_seconds": round(report.seconds, 4)}
         self.account(member, replace(report, seconds=0.0))
@@ -171,7 +179,7 @@ class Crew:
         self._copying = {host: other for host, other in self._copying.items() if other is not member}
         was_loaded, member.failed_loads = member.loaded, member.failed_loads + (not member.loaded)
         member.process = member.host = member.loaded = member.start = None
-        member.calls = 0
+        member.calls, member.questions = 0, set()
         if was_loaded:
             log.warning("Worker %d was lost (%s). Starting another.", member.number, reason)
             self._on_loss(member, reason)
@@ -187,17 +195,17 @@ class Crew:
     def _watch_placement(self) -> None:
         now = time.monotonic()
         if any(member.host for member in self.members if member.role != "prefill"):
-            self._staffed_at = now
+            self._placed_at = now
         unplaced = [each for each in self.members if each.process is not None and not each.host]
         if any(now - member.spawned_at > MENTION_WAIT_SECONDS for member in unplaced):
             self.warn_once(
                 f"Waiting for the cluster to make room for {len(unplaced)} of {len(self.members)} workers, "
-                f"each of which needs {self._staffing.needs}."
+                f"each of which needs {self._allocation.needs}."
             )
-        if now - self._staffed_at > LONGEST_WAIT_SECONDS:
+        if now - self._placed_at > LONGEST_WAIT_SECONDS:
             raise Unfinished(
                 f"For {LONGEST_WAIT_SECONDS / 60:.0f} minutes the cluster had no room for a worker with "
-                f"{self._staffing.needs}. Finished answers are saved: run again to go on."
+                f"{self._allocation.needs}. Finished answers are saved: run again to go on."
             )
 
 

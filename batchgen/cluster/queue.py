@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from batchgen.answering.local import Prompt
-from batchgen.cluster.units import Item, cheapest_cut, far_end, measured, unit_length
+from batchgen.answering.answerer import Prompt
+from batchgen.cluster.units import Item, cheapest_cut, far_end, measure, unit_length
 
 WINDOW_ROWS = 100_000  # in all the ranges together
 WINDOW_CHARACTERS = 64 << 20
@@ -40,26 +40,42 @@ class _Share:
 class WorkQueue:
     """Workers are numbers. A prompt is answered once, however often it is handed out."""
 
-    def __init__(self, prompts: Iterable[Prompt], count: int, workers: int) -> None:
-        self._source = measured(prompts)
+    def __init__(self, count: int, workers: int) -> None:
+        """`count` is how many prompts to expect."""
+        self.ended = False  # whether no more prompts are on their way, so that a short range may go out
         self._range_rows = max(1, min(-(-count // workers), WINDOW_ROWS // workers))
         self._range_characters = WINDOW_CHARACTERS // workers
         self._unassigned: list[Item] = []
+        self._characters = 0  # of those
+        self._last_text: str | None = None
         self._orphans: deque[list[Item]] = deque()
         self._trials: deque[list[Item]] = deque()
         self._open: dict[bytes, Item] = {}
         self._shares: dict[int, _Share] = defaultdict(_Share)
-        self._exhausted = False
-        self._num_read = 0
         self._free = sys.maxsize  # tokens that all the prompts so far have in common
 
     @property
     def done(self) -> bool:
-        return self._exhausted and not self._open
+        return not self._open
+
+    @property
+    def hungry(self) -> bool:
+        """Whether the next range is short. It needs an eighth more, to end at the edge of a group."""
+        return (
+            len(self._unassigned) <= self._range_rows * 9 // 8 and self._characters <= self._range_characters
+        )
 
     @property
     def in_memory(self) -> int:
         return len(self._open)
+
+    def add(self, prompts: Iterable[Prompt]) -> None:
+        for prompt in prompts:
+            self._open[prompt.key] = item = measure(prompt, self._last_text or "")
+            if self._last_text is not None and not prompt.attempt:
+                self._free = min(self._free, item.shared)
+            self._unassigned.append(item)
+            self._characters, self._last_text = self._characters + len(prompt.text), prompt.text
 
     def held(self, worker: int) -> int:
         return len(self._shares[worker].held)
@@ -73,21 +89,24 @@ class WorkQueue:
         if share.on_trial:
             unit = self._trials.popleft()
         else:
-            if not share.ahead:
-                share.extend(self._orphans.popleft() if self._orphans else self._read() or self._steal(share))
+            if not share.ahead and self._orphans:
+                share.extend(self._orphans.popleft())
+            elif not share.ahead and (self.ended or not self.hungry):
+                share.extend(self._next_range() or self._steal(share))
             if not share.ahead:
                 return []
             unit = share.remove(0, unit_length(share.ahead, tokens))
-        unit = [item for item in unit if item.prompt.key in self._open]
+        unit = [item for item in unit if self._open.get(item.prompt.key) is item]
         for item in unit:
             item.holder, share.held[item.prompt.key] = worker, item
             share.cost += item.cost
         return unit or self.take(worker, tokens)
 
-    def finish(self, key: bytes) -> Prompt | None:
-        """None when it has been answered before."""
-        if (item := self._open.pop(key, None)) is None:
+    def finish(self, key: bytes, attempt: int = 0) -> Prompt | None:
+        """None when that attempt has been answered before."""
+        if (item := self._open.get(key)) is None or item.prompt.attempt != attempt:
             return None
+        del self._open[key]
         self._release(item)
         return item.prompt
 
@@ -142,22 +161,12 @@ class WorkQueue:
             del share.held[item.prompt.key]
             share.cost -= item.cost
 
-    def _read(self) -> list[Item]:
-        """The next range. It reads an eighth further, to end at the edge of a group."""
-        items, characters = self._unassigned, 0
-        while len(items) <= self._range_rows * 9 // 8 and characters <= self._range_characters:
-            if (item := next(self._source, None)) is None:
-                self._exhausted = True
-                break
-            if self._num_read:
-                self._free = min(self._free, item.shared)
-            self._num_read += 1
-            self._open[item.prompt.key] = item
-            items.append(item)
-            characters += len(item.prompt.text)
-        high = len(items) if self._exhausted else max(1, len(items) - 1)
+    def _next_range(self) -> list[Item]:
+        items = self._unassigned
+        high = len(items) if self.hungry else max(1, min(len(items) - 1, self._range_rows * 9 // 8))
         cut = cheapest_cut(items, max(1, high * 7 // 9), high, high * 8 // 9)
         self._unassigned = items[cut:]
+        self._characters = sum(len(item.prompt.text) for item in self._unassigned)
         return items[:cut]
 
     def _steal(self, taker: _Share) -> list[Item]:

@@ -7,14 +7,15 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import psutil
 import ray
 from ray._private import node, ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+from ray._private.parameter import RayParams
 
-from batchgen.cluster.allocation import Node
+from batchgen.cluster.allocation import Machine
 from batchgen.engine.resources import core_limit
 from batchgen.errors import BatchgenError, JobError
 
@@ -22,24 +23,29 @@ CONNECT_SECONDS = 10.0
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
+class _Head(node.Node):
+    """A head without the dashboard's process, which no option of `ray.init` leaves out.
+
+    Even with usage reporting off, that process asks the metadata hosts of three clouds where it is.
+    """
+
+    def start_api_server(self, **options: object) -> None:
+        pass
+
+
 @contextmanager
 def on_loopback() -> Iterator[None]:
-    """A Ray that starts in this block listens on loopback, and contacts nothing beyond it.
-
-    Left alone, Ray learns its address from a socket aimed at a public name server. And with the dashboard
-    and usage reporting both off, it still starts a process whose one module asks the metadata hosts of
-    three clouds where it is. No option leaves that process out.
-    """
-    variables = {
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
-    with (
-        patch.dict(os.environ, variables),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        patch.object(node.Node, "start_api_server", lambda *_, **__: None),
-    ):
+    """Ray's one-machine mode. In the other, it learns its address from a socket aimed at a name server."""
+    variable, was_enabled = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, ray_constants.ENABLE_RAY_CLUSTER
+    before = os.environ.get(variable)
+    # Ray's own processes read the variable. This one read it when Ray was imported.
+    os.environ[variable], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
         yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_enabled
+        del os.environ[variable]
+        os.environ.update({} if before is None else {variable: before})
 
 
 @contextmanager
@@ -51,26 +57,34 @@ def ray_session(address: str | None, store_bytes: int) -> Iterator[bool]:
     with ExitStack() as stack:
         if address is None or _reach(address) in _LOOPBACK:
             stack.enter_context(on_loopback())
-        stack.callback(_shut_down)
-        local = {"num_cpus": 1, "object_store_memory": store_bytes, "include_dashboard": False}
         try:
             with _keeping_signals():
-                ray.init(
-                    address or "local",
-                    logging_level=logging.CRITICAL,
-                    log_to_driver=False,
-                    **({} if address else local),  # type: ignore[arg-type]
-                )
+                target = address or stack.enter_context(_own_head(store_bytes))
+                stack.callback(_shut_down)
+                ray.init(target, logging_level=logging.CRITICAL, log_to_driver=False)
         except Exception as error:
             doing = f"join the Ray cluster at `{address}`" if address else "start Ray"
             raise BatchgenError(f"cannot {doing}: {str(error).strip() or type(error).__name__}") from error
         yield address is None
 
 
-def nodes(*, local: bool) -> list[Node]:
+@contextmanager
+def _own_head(store_bytes: int) -> Iterator[str]:
+    ensure_token_if_auth_enabled()
+    settings = RayParams(
+        num_cpus=1, object_store_memory=store_bytes, include_dashboard=False, no_monitor=True
+    )
+    head = _Head(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    try:
+        yield head.address
+    finally:
+        head.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+
+
+def nodes(*, local: bool) -> list[Machine]:
     resources = [each["Resources"] for each in ray.nodes() if each["Alive"]]
     return [
-        Node(_usable_cores() if local else int(each.get("CPU", 0)), int(each.get("GPU", 0)))
+        Machine(_usable_cores() if local else int(each.get("CPU", 0)), int(each.get("GPU", 0)))
         for each in resources
     ]
 

@@ -1,11 +1,11 @@
 """Estimates what sorted prompts cost, and finds the places where cutting them apart loses least."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from batchgen.answering.local import Prompt
+from batchgen.answering.answerer import Prompt
 
 BYTES_PER_TOKEN = 4
 _GROUP_PREFIXES = 4  # a group is huge, and may be cut, once it costs this many times its prefix
@@ -24,15 +24,12 @@ class Item:
     lone_crashes: int = 0
 
 
-def measured(prompts: Iterable[Prompt]) -> Iterator[Item]:
+def measure(prompt: Prompt, previous: str) -> Item:
     """The driver never tokenizes, since that alone would cost more than all else that it does."""
-    previous = b""
-    for prompt in prompts:
-        text = prompt.text.encode()
-        shared = _common_length(previous, text)
-        answer = prompt.question.most_output // 4  # answers seldom come near their budget
-        yield Item(prompt, shared // BYTES_PER_TOKEN, 1 + (len(text) - shared) // BYTES_PER_TOKEN + answer)
-        previous = text
+    text, question = prompt.text.encode(), prompt.question
+    shared = _common_length(previous.encode(), text)
+    answer = (question.max_tokens + question.spec.thinking) // 4  # answers seldom come near their budget
+    return Item(prompt, shared // BYTES_PER_TOKEN, 1 + (len(text) - shared) // BYTES_PER_TOKEN + answer)
 
 
 def cheapest_cut(items: Sequence[Item], low: int, high: int, ideal: int) -> int:

@@ -51,6 +51,10 @@ class LanguageModel:
         adapter = AdapterSource(own.json(ADAPTER_CONFIG), own.weight_files) if own else None
         return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files, adapter)
 
+    def load_tokenizer(self) -> Vocabulary:
+        """For a caller that wants the time or the faults of loading it now, and not at its first use."""
+        return self.vocabulary
+
     @cached_property
     def chat_template(self) -> str | None:
         template = (

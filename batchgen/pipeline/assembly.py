@@ -57,8 +57,8 @@ class Assembly:
                 arrays.append(pa.array(np.tile(np.arange(samples), rows.num_rows), _SAMPLE.type))
             yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
             first_row += rows.num_rows
-        leftover = sum(batch.num_rows for batch in answers)  # reading to the end also closes the query
-        assert not leftover, "there are more answers than rows"
+        if sum(batch.num_rows for batch in answers):  # reading to the end also removes the spill files
+            raise RuntimeError("there are more answers than rows")
 
     def _check_names(self, job: Job) -> None:
         if clash := first_clash(list(self.kept.values())) if job.keep is not None else None:

@@ -2,17 +2,21 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from batchgen.answering.engines import RequestEngine
-from batchgen.engine.request import Completion, Request
+from batchgen.answering.answerer import Prompt, answer_all
+from batchgen.engine.settings import Demand
 from batchgen.io.sources.source import Source
 from batchgen.job.spec import Job
+from batchgen.pipeline.answerers import open_answerer
+from batchgen.pipeline.progress import Progress
 from batchgen.prompts.cells import rows_of
-from batchgen.questions.binding import Ask, Row
-from batchgen.questions.fitting import Fitted, fit_row
+from batchgen.questions.fitting import Fitted
+from batchgen.questions.priors import LabelOdds, estimate_priors
+from batchgen.questions.prompter import Prompter, Row
 from batchgen.store.answers import AnswerStore
+from batchgen.summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -21,26 +25,21 @@ ROUNDS = 3  # correcting one token sends rows down other labels, whose later tok
 _FEW_ROWS = 32
 
 
-def calibrated(job: Job, asks: Sequence[Ask], store: AnswerStore) -> list[Ask]:
-    """The same asks, with the priors that the state holds for them."""
-    notes = [store.read_note(_note(job, ask)) if ask.question.needs_priors else None for ask in asks]
+def calibrated(job: Job, prompters: Sequence[Prompter], store: AnswerStore) -> list[Prompter]:
+    """The same prompters, with the priors that the state holds for them."""
+    notes = [store.read_note(_note(job, each)) if each.question.needs_priors else None for each in prompters]
     return [
-        replace(ask, question=ask.question.with_priors(note["priors"])) if note else ask
-        for ask, note in zip(asks, notes, strict=True)
+        replace(each, question=each.question.with_priors(note["priors"])) if note else each
+        for each, note in zip(prompters, notes, strict=True)
     ]
 
 
 def store_priors(
-    job: Job,
-    ask: Ask,
-    source: Source,
-    store: AnswerStore,
-    start: Callable[[], RequestEngine],
-    step: Callable[[RequestEngine], list[Completion]],
+    job: Job, prompter: Prompter, source: Source, store: AnswerStore, progress: Progress
 ) -> None:
     """A table with no row to ask about stores none, and leaves the estimate to a later run."""
-    question = ask.question
-    fitted = (fit_row(ask, row, truncate=job.on_overflow == "truncate") for row in _sample(source, ask))
+    question, model = prompter.question, prompter.question.model
+    fitted = map(prompter.prompt, _sample(source, prompter))
     texts = sorted(each.text for each in fitted if isinstance(each, Fitted))
     if not texts:
         return
@@ -48,40 +47,47 @@ def store_priors(
         log.warning(
             "`calibrate` has only %d rows to learn from. Use --fresh once the table has grown.", len(texts)
         )
-    engine, prompts = start(), question.encoder.encode(texts)
-    for _ in range(ROUNDS):
-        requests = [replace(question.request(prompt, 0)[0], record=True) for prompt in prompts]
-        done = {completion.request: completion for completion in _answer(engine, requests, step)}
-        question = ask.question.with_priors(question.corrector.estimate(map(done.__getitem__, requests)))
-        if not question.priors:
-            log.warning("`calibrate` has no effect: the answers hold no choice among listed values.")
-            break
-    store.write_note(_note(job, ask), {"rows": len(texts), "priors": question.priors})
+    # Each round returns to the same prompts, so the cache must last.
+    demand, own = replace(Demand.unplanned(model.config.context_length), requests=len(texts)), Summary()
+    start_engine = progress.options.start_engine
+    progress.enter("loading")
+    with open_answerer(
+        job, model, demand, own, start_engine, lambda: progress.enter("calibrating")
+    ) as answerer:
+        for _ in range(ROUNDS):
+            # Rows may repeat, and each one counts.
+            prompts = [
+                Prompt(question.key(f"{number} {text}"), question, text, wants_odds=True)
+                for number, text in enumerate(texts)
+            ]
+            odds: dict[bytes, Sequence[LabelOdds]] = {}
+            for finished in answer_all(answerer, prompts):
+                odds |= {each.prompt.key: each.odds for each in finished}
+                progress.report()
+            found = estimate_priors(
+                (each for prompt in prompts for each in odds[prompt.key]), model.vocabulary
+            )
+            question = question.with_priors({**(question.priors or {}), **found})
+            if not question.priors:
+                log.warning("`calibrate` has no effect: the answers hold no choice among listed values.")
+                break
+    progress.summary.computed_tokens += own.computed_tokens
+    progress.summary.load_seconds += own.load_seconds
+    store.write_note(_note(job, prompter), {"rows": len(texts), "priors": question.priors})
 
 
-def _answer(
-    engine: RequestEngine, requests: list[Request], step: Callable[[RequestEngine], list[Completion]]
-) -> Iterator[Completion]:
-    for request in requests:
-        engine.submit(request)
-    while engine.busy:
-        yield from step(engine)
-
-
-def _sample(source: Source, ask: Ask) -> Iterator[Row]:
+def _sample(source: Source, prompter: Prompter) -> Iterator[Row]:
     total = sum(batch.num_rows for batch in source.batches([]))
-    wanted = sorted(random.Random(ask.question.spec.seed).sample(range(total), min(total, SAMPLE_ROWS)))
+    wanted = sorted(random.Random(prompter.question.spec.seed).sample(range(total), min(total, SAMPLE_ROWS)))
     start = 0
-    for batch in source.batches(ask.wording.columns):
-        here = [number - start for number in wanted if start <= number < start + batch.num_rows]
+    for batch in source.batches(prompter.wording.columns):
+        for number in wanted:
+            if start <= number < start + batch.num_rows:
+                yield from rows_of(batch.slice(number - start, 1))
         start += batch.num_rows
-        for number in here:
-            [row] = rows_of(batch.slice(number, 1))
-            if not row or any(value is not None for value in row.values()):
-                yield row
 
 
-def _note(job: Job, ask: Ask) -> str:
+def _note(job: Job, prompter: Prompter) -> str:
     """Priors belong to a prompt's wording too, which a question's own fingerprint leaves to each row."""
-    wording = (job.prompt, job.messages, ask.question.spec.prompt, ask.wording.description)
-    return "priors " + ask.question.key(repr(wording)).hex()
+    wording = (job.prompt, job.messages, prompter.question.spec.prompt, prompter.wording.description)
+    return "priors " + prompter.question.key(repr(wording)).hex()

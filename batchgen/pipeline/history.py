@@ -3,18 +3,32 @@
 import hashlib
 import json
 import os
+import secrets
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 import psutil
 
+from batchgen.errors import BatchgenError
 from batchgen.io.sinks.sink import Sink
 from batchgen.store.answers import AnswerStore
 from batchgen.summary import Summary
 
 _COUNTS = ("rows", "ok", "truncated", "skipped", "errors")
 _KEPT_RUNS = 30
+
+
+@dataclass
+class Record:
+    """What a run tells the history besides its summary."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))  # ties the output to the history
+    repeatable: bool = True  # whether another run would publish the same
+    answers: int = 0  # how many that run would reuse
 
 
 class History:
@@ -49,15 +63,26 @@ class History:
             return False
         return last.get("host") != socket.gethostname() or _birth(last.get("pid", 0)) == last.get("birth")
 
-    def begin(self, run_id: str, stamp: str | None, *, fresh: bool) -> None:
+    @contextmanager
+    def recording(self, stamp: str | None, summary: Summary, *, fresh: bool) -> Iterator[Record]:
         """Runs with one `stamp` have the same work to do."""
+        record = Record()
         process = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
         self._store.write_note(
-            self._note, {"id": run_id, "work": stamp, "fresh": fresh, "started": now(), **process}
+            self._note, {"id": record.id, "work": stamp, "fresh": fresh, "started": now(), **process}
         )
+        try:
+            yield record
+        except BaseException:
+            with suppress(BatchgenError):  # a full disk must not hide the error that it has just caused
+                self._end(summary, None, 0)
+            raise
+        summary.phase = "done"
+        self._end(summary, stamp if record.repeatable else None, record.answers)
 
-    def end(self, summary: Summary, stamp: str | None, answers: int) -> None:
+    def _end(self, summary: Summary, stamp: str | None, answers: int) -> None:
         """With a `stamp`, a run with the same one may stop at once while the output stays as it is."""
+        summary.stop_clock()
         result = (self.last() or {}) | {
             "ended": now(),
             "summary": summary.as_dict(),

@@ -6,6 +6,7 @@ seconds. A test holds the two equal.
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol
@@ -21,6 +22,22 @@ from batchgen.errors import JobError
 Message = Mapping[str, Any]
 
 _MARK = "probe text"
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What comes before a row's text. With `conversation`, that text is a JSON list of turns."""
+
+    system: str = ""
+    examples: tuple[tuple[str, str], ...] = ()
+    chat: bool = True
+    conversation: bool = False
+
+    def messages(self) -> list[Message]:
+        turns = [("system", self.system)] if self.system else []
+        for asked, answered in self.examples:
+            turns += [("user", asked), ("assistant", answered)]
+        return [{"role": role, "content": content} for role, content in turns]
 
 
 class Layout(Protocol):

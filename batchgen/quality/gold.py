@@ -60,13 +60,13 @@ def find_gold(db: Session, output: Output, options: GoldOptions) -> Gold:
     With a `table`, DuckDB has its rows matched to the output's in `pairs`.
     """
     if options.file is not None:
-        spec, scratch = InputSpec(path=options.file), output.work.scratch
+        spec, scratch = InputSpec(path=options.file), output.work.state.scratch
         table = Table(
             open_source(spec, base=Path.cwd(), params={}, scratch=scratch, limit=None), options.file
         )
     else:
         try:
-            table = Table(output.work.source, "the input")
+            table = Table(output.work.tables.source, "the input")
         except JobError as error:
             if columns := _columns(output, None, options):
                 return Gold(columns, None, options, [])

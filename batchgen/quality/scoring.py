@@ -93,7 +93,7 @@ class Evaluation(Score):
 
 
 def evaluate(job: Job, options: GoldOptions | None = None, *, against: Job | None = None) -> Evaluation:
-    with inspect_workspace(job) as work, connect(work.scratch) as db:
+    with inspect_workspace(job) as work, connect(work.state.scratch) as db:
         output = Output(work)
         gold = find_gold(db, output, options or GoldOptions())
         result = score(db, output, gold)

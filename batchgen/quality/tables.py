@@ -20,6 +20,7 @@ from batchgen.io.formats import format_of
 from batchgen.io.sources.opening import open_source
 from batchgen.io.sources.source import Source
 from batchgen.io.specs import InputSpec
+from batchgen.job.locations import Locations
 from batchgen.pipeline.workspace import Workspace
 from batchgen.prompts.cells import read_column
 from batchgen.quality.fields import AnswerField, Path, answer_fields
@@ -109,7 +110,7 @@ class Table:
 
 class Output(Table):
     def __init__(self, work: Workspace, *, check_job: bool = True) -> None:
-        job, spec, sink = work.job, work.places.output, work.sink
+        job, spec, sink = work.job, Locations.of(work.job).output, work.tables.sink
         if not sink.exists():
             raise JobError(f"There is no output at {sink.name} yet. Run the job first.")
         form = spec.format or (format_of(spec.path) if spec.path else None)
@@ -119,7 +120,7 @@ class Output(Table):
             options |= {"delimiter": "," if form == "csv" else "\t", "quote": '"', "skip": 0}
         with job.blame("output"):
             reading = InputSpec(**place, **options)
-            source = open_source(reading, base=job.base, params={}, scratch=work.scratch, limit=None)
+            source = open_source(reading, base=job.base, params={}, scratch=work.state.scratch, limit=None)
         super().__init__(source, sink.name, escaped=is_delimited and spec.escape_formulas)
 
         self.work = work

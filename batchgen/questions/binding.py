@@ -1,9 +1,6 @@
 """Binds a job to a model and a table's columns: which questions each row is asked, and in what words."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import jinja2
 import pyarrow as pa
@@ -13,51 +10,14 @@ from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.language_model import LanguageModel
-from batchgen.prompts.messages import read_turns
+from batchgen.prompts.chat import Preamble
 from batchgen.prompts.template import Arrange, RowTemplate, find_column
 from batchgen.questions.field_orders import FieldOrders
-from batchgen.questions.question import Preamble, Question
+from batchgen.questions.prompter import Prompter, Wording
+from batchgen.questions.question import Question
 from batchgen.text.yamlfile import Location
 
-Row = Mapping[str, Any]
 Formats = Mapping[str | None, AnswerFormat]
-
-SEPARATOR = "\n\n"
-
-
-@dataclass(frozen=True)
-class Wording:
-    """How a row becomes a prompt's text: the part that all questions share, then this question's own."""
-
-    shared: RowTemplate | None = None
-    messages: str | None = None  # a column
-    own: RowTemplate | None = None
-    description: str = ""
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        used = [column for template in (self.shared, self.own) if template for column in template.columns]
-        return tuple(dict.fromkeys([self.messages, *used] if self.messages else used))
-
-    def render(self, row: Row) -> str:
-        """Raises whatever the template's expressions raise, and ValueError for malformed messages."""
-        own = SEPARATOR.join(filter(None, [self.own.render(row), self.description])) if self.own else ""
-        if self.messages is None:
-            shared = self.shared.render(row) if self.shared else ""
-            return f"{shared}{SEPARATOR}{own}" if shared and own else shared or own
-        turns = read_turns(row[self.messages])
-        if own and turns[-1][0] == "user":
-            turns[-1][1] += SEPARATOR + own
-        elif own:
-            turns.append(["user", own])
-        return json.dumps(turns, ensure_ascii=False)
-
-
-@dataclass(frozen=True)
-class Ask:
-    name: str | None  # None in a job without `questions`
-    wording: Wording
-    question: Question
 
 
 def load_formats(job: Job) -> Formats:
@@ -70,26 +30,28 @@ def load_formats(job: Job) -> Formats:
 
 def bind(
     job: Job, model: LanguageModel, formats: Formats, table: pa.Schema, arrange: Arrange | None = None
-) -> list[Ask]:
+) -> list[Prompter]:
     """Without `arrange`, each `fields()` has the order in the job's state, or else the written one."""
     arrange = arrange or (lambda parts: FieldOrders.stored(job)(parts))
     with job.blame("model"):
-        model.vocabulary  # noqa: B018  (so that a fault in the tokenizer is not blamed on a question)
-    return [_ask(job, model, table, name, spec, formats[name], arrange) for name, spec in job.asked.items()]
+        model.load_tokenizer()  # so that a fault in it is not blamed on a question
+    return [
+        _prompter(job, model, table, name, spec, formats[name], arrange) for name, spec in job.asked.items()
+    ]
 
 
-def advice(job: Job, asks: Sequence[Ask]) -> list[str]:
+def advice(job: Job, prompters: Sequence[Prompter]) -> list[str]:
     """What is allowed, but seldom meant."""
     notes = []
-    for ask in asks:
-        question, found = ask.question, list(ask.question.format.warnings)
-        if not ask.wording.columns:
+    for prompter in prompters:
+        question, found = prompter.question, list(prompter.question.format.warnings)
+        if not prompter.wording.columns:
             found.append("The prompt uses no column, so every row gets the same answer.")
         if (job.samples or 1) > 1 and not question.sampling.temperature:
             found.append("With no `temperature`, a row's samples are all the same. Try temperature: 0.8.")
-        if question.spec.thinking and not question.constraint.thinking:
+        if question.spec.thinking and not question.compiled.constraint.thinking:
             found.append("The chat template leaves no place to think, so `thinking` has no effect.")
-        notes += [f"{ask.name}: {note}" if ask.name else note for note in found]
+        notes += [f"{prompter.name}: {note}" if prompter.name else note for note in found]
     return notes
 
 
@@ -97,7 +59,7 @@ def _place(name: str | None) -> Location:
     return () if name is None else ("questions", name)
 
 
-def _ask(
+def _prompter(
     job: Job,
     model: LanguageModel,
     table: pa.Schema,
@@ -105,7 +67,7 @@ def _ask(
     spec: QuestionSpec,
     answer_format: AnswerFormat,
     arrange: Arrange,
-) -> Ask:
+) -> Prompter:
     def template(source: str | None, schema: object, *location: str | int) -> RowTemplate | None:
         if source is None:
             return None
@@ -125,22 +87,23 @@ def _ask(
 
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
     preamble = Preamble(system, examples, job.chat, conversation=messages is not None)
+    question = Question(model, job.model.precision, answer_format, spec, preamble)
     try:
         with job.blame(*_place(name), "max_tokens" if spec.max_tokens else next(iter(spec.forms), "model")):
-            question = Question(model, job.model.precision, answer_format, spec, preamble)
+            compiled = question.compile()
     except jinja2.TemplateError as error:
         raise job.error(("model",), f"its chat template refuses these messages: {error}") from error
 
-    fixed = len(question.encoder.encode(['[["user", ""]]' if messages else ""])[0])
-    if fixed >= question.prompt_limit:
+    fixed = len(compiled.encoder.encode(['[["user", ""]]' if messages else ""])[0])
+    if fixed >= compiled.prompt_limit:
         raise job.error(
             ("model",),
             f"its context of {model.config.context_length:,} tokens leaves no room for a row, after "
             f"{fixed:,} for the system message and examples and "
-            f"{model.config.context_length - question.prompt_limit:,} for thinking and the answer. "
+            f"{model.config.context_length - compiled.prompt_limit:,} for thinking and the answer. "
             "Shorten those, or use a model with a longer context.",
         )
-    return Ask(name, wording, question)
+    return Prompter(name, wording, question, job.on_overflow == "truncate")
 
 
 def _example(

@@ -1,16 +1,14 @@
-"""Renders a row's prompt and fits it into the model's context, or says why it cannot be asked."""
+"""Fits a prompt into the model's context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from batchgen.prompts.cells import to_text
 from batchgen.prompts.messages import read_turns
-from batchgen.questions.binding import Ask, Row
 from batchgen.questions.question import Question
 
 INPUT_CUT = "the input was cut"
-SKIPPED = "every column that the prompt uses is NULL"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,34 +17,31 @@ class Fitted:
     most_tokens: int
     cut: str | None = None  # what was shortened
 
+    @property
+    def problem(self) -> str | None:
+        return self.cut
+
 
 @dataclass(frozen=True, slots=True)
 class Unfit:
+    """Why a row has no prompt."""
+
+    kind: Literal["skipped", "too long", "failed"]
     reason: str
-    evidence: str  # the same whenever the failure is
-    too_long: bool = False
+    evidence: str = ""  # the same whenever the failure is
 
-
-def fit_row(ask: Ask, row: Row, *, truncate: bool) -> Fitted | Unfit:
-    try:
-        fitted = fit_text(ask.question, ask.wording.render(row))
-        if isinstance(fitted, Fitted):
-            return fitted
-        if truncate:
-            return _shorten(ask, row) or fitted
-        return Unfit(f"{fitted.reason}. Set `on_overflow: truncate` to shorten it", fitted.evidence, True)
-    except Exception as error:  # a template runs the user's expressions on the row's values
-        reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
-        return Unfit(reason, f"{reason} {[row[column] for column in ask.wording.columns]!r}")
+    @property
+    def problem(self) -> str | None:
+        return None if self.kind == "skipped" else self.reason
 
 
 def fit_text(question: Question, text: str) -> Fitted | Unfit:
     """Tokenizes only when the text's size leaves the matter in doubt."""
-    limit = question.prompt_limit
+    encoder, limit = question.compiled.encoder, question.compiled.prompt_limit
     if len(text) > limit and len(text) > limit * question.model.tokenizer.longest_token:
         length = f"{len(text):,} characters"
-    elif (tokens := question.encoder.most_tokens(text)) <= limit or (
-        tokens := len(question.encoder.encode([text])[0])
+    elif (tokens := encoder.most_tokens(text)) <= limit or (
+        tokens := len(encoder.encode([text])[0])
     ) <= limit:
         return Fitted(text, tokens)
     else:
@@ -56,23 +51,22 @@ def fit_text(question: Question, text: str) -> Fitted | Unfit:
         f"the prompt has {length}, and the limit is {limit:,} tokens "
         f"(a context of {context:,}, less {context - limit:,} for the answer)"
     )
-    return Unfit(reason, text, too_long=True)
+    return Unfit("too long", reason, text)
 
 
-def _shorten(ask: Ask, row: Row) -> Fitted | None:
+def shorten(
+    row: Mapping[str, Any],
+    messages: str | None,
+    fit: Callable[[Mapping[str, Any]], Fitted | Unfit],
+    guess: int,
+) -> Fitted | None:
     """Caps every cell at the greatest length that fits, so that the longest cell gives way first."""
-    wording, question = ask.wording, ask.question
-    lengths = {column: _longest(row[column], column == wording.messages) for column in wording.columns}
+    lengths = {column: _longest(cell, column == messages) for column, cell in row.items()}
 
     def capped(cap: int) -> Fitted | Unfit:
-        cells = {
-            c: _cap(row[c], cap, c == wording.messages) if n > cap else row[c] for c, n in lengths.items()
-        }
-        return fit_text(question, wording.render(cells))
+        return fit({c: _cap(row[c], cap, c == messages) if n > cap else row[c] for c, n in lengths.items()})
 
-    cap = _greatest(
-        lambda cap: isinstance(capped(cap), Fitted), question.prompt_limit, max([0, *lengths.values()])
-    )
+    cap = _greatest(lambda cap: isinstance(capped(cap), Fitted), guess, max([0, *lengths.values()]))
     if not cap or not isinstance(fitted := capped(cap), Fitted):
         return None
     names = ", ".join(f"`{column}` from {length:,}" for column, length in lengths.items() if length > cap)

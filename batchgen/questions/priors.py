@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.request import Completion
-from batchgen.grammar import AnswerFormat, Constraint
+from batchgen.grammar import AnswerFormat, Constraint, Vocabulary
 from batchgen.grammar.answer import OpenLabels
 
 Priors = Mapping[str, Mapping[str, float]]  # place -> token id -> what is added to its logit
+LabelOdds = tuple[OpenLabels, dict[int, float]]  # each allowed token's probability, before correction
 
 # A place that few rows reach says more about those rows than about the model, so it is corrected less.
 _HALF_TRUST_ROWS = 4
@@ -36,37 +37,39 @@ class Corrector:
             return None
         return np.array([biases.get(str(token), 0.0) for token in allowed.tolist()], np.float32)
 
-    def estimate(self, completions: Iterable[Completion]) -> Priors:
-        """These priors, renewed at every place that the completions reached."""
-        places: dict[OpenLabels, list[dict[int, float]]] = defaultdict(list)
-        for completion in completions:
-            for decision in completion.decisions:
-                labels = self._labels(completion.tokens[: decision.position])
-                if labels and decision.allowed is not None and decision.unsteered is not None:
-                    pairs = zip(decision.allowed.tolist(), decision.unsteered.tolist(), strict=True)
-                    places[labels].append(dict(pairs))
-        return {
-            **self.priors,
-            **{labels.place: self._biases(labels, rows) for labels, rows in places.items()},
-        }
+    def odds(self, completion: Completion) -> list[LabelOdds]:
+        """At each choice among labels that the completion reached."""
+        found = []
+        for decision in completion.decisions:
+            labels = self._labels(completion.tokens[: decision.position])
+            if labels and decision.allowed is not None and decision.unsteered is not None:
+                pairs = zip(decision.allowed.tolist(), decision.unsteered.tolist(), strict=True)
+                found.append((labels, dict(pairs)))
+        return found
 
     def _labels(self, output: Sequence[int]) -> OpenLabels | None:
         data = self.constraint.vocabulary.decode(output)
         start = self.constraint.answer_offset(data)
         return None if start is None else self.format.open_labels(data[start:])
 
-    def _biases(self, labels: OpenLabels, rows: list[dict[int, float]]) -> dict[str, float]:
-        """After these, each label is as likely as any other on average, however its tokens are split."""
-        tokens = sorted({token for row in rows for token in row})
-        means = np.array([[row.get(token, 0.0) for token in tokens] for row in rows]).mean(axis=0)
-        leads = np.array([_leads_to(self.constraint.vocabulary.decode([t]), labels.endings) for t in tokens])
-        priors = np.maximum(means @ leads, _LEAST_PRIOR)  # [labels]
-        share = means[leads.any(axis=1)].sum() / len(labels.endings)
-        trust = len(rows) / (len(rows) + _HALF_TRUST_ROWS)
-        factors = leads @ (share / priors)
-        return {
-            str(t): round(trust * float(np.log(f)), 4) for t, f in zip(tokens, factors, strict=True) if f > 0
-        }
+
+def estimate_priors(odds: Iterable[LabelOdds], vocabulary: Vocabulary) -> Priors:
+    places: dict[OpenLabels, list[dict[int, float]]] = defaultdict(list)
+    for labels, probabilities in odds:
+        places[labels].append(probabilities)
+    return {labels.place: _biases(vocabulary, labels, rows) for labels, rows in places.items()}
+
+
+def _biases(vocabulary: Vocabulary, labels: OpenLabels, rows: list[dict[int, float]]) -> dict[str, float]:
+    """After these, each label is as likely as any other on average, however its tokens are split."""
+    tokens = sorted({token for row in rows for token in row})
+    means = np.array([[row.get(token, 0.0) for token in tokens] for row in rows]).mean(axis=0)
+    leads = np.array([_leads_to(vocabulary.decode([t]), labels.endings) for t in tokens])
+    priors = np.maximum(means @ leads, _LEAST_PRIOR)  # [labels]
+    share = means[leads.any(axis=1)].sum() / len(labels.endings)
+    trust = len(rows) / (len(rows) + _HALF_TRUST_ROWS)
+    factors = leads @ (share / priors)
+    return {str(t): round(trust * float(np.log(f)), 4) for t, f in zip(tokens, factors, strict=True) if f > 0}
 
 
 def _leads_to(token: bytes, endings: Sequence[bytes]) -> list[bool]:

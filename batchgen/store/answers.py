@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -22,6 +22,7 @@ from batchgen.store.keys import Keys, as_keys
 from batchgen.store.segments import (
     NOWHERE,
     SCHEMA,
+    TRANSIENT,
     Segment,
     SegmentIndex,
     latest_places,
@@ -53,12 +54,23 @@ class StoredAnswer:
     error: str | None
     filled: tuple[str, ...]
     thinking: str | None
-    passing: bool = False
+    transient: bool = False
     """A failure that may not repeat: this run publishes it, and the next one tries again."""
     confidence: Sequence[float | None] | None = None
     """With `confidence: true`, one probability for each field."""
     prompt_tokens: int = 0
     output_tokens: int = 0
+
+    @classmethod
+    def failure(cls, key: bytes, reason: str, *, transient: bool = False) -> "StoredAnswer":
+        return cls(key, "error", None, reason, (), None, transient)
+
+
+def as_batch(answers: Collection[StoredAnswer], written: int = 0) -> pa.RecordBatch:
+    """In the columns of a segment."""
+    columns = {each.name: [getattr(answer, each.name) for answer in answers] for each in fields(StoredAnswer)}
+    columns |= {TRANSIENT: columns.pop("transient"), "written": [written] * len(answers)}
+    return pa.RecordBatch.from_pydict(columns, SCHEMA)
 
 
 @dataclass(frozen=True)
@@ -84,12 +96,11 @@ class AnswerStore:
         latest = {answer.key: answer for answer in answers}.values()
         if not latest:
             return
-        columns = {f.name: [getattr(answer, f.name) for answer in latest] for f in fields(StoredAnswer)}
         with writing(self._answers):
             self._create()
             written = self.now()
-            batch = pa.RecordBatch.from_pydict(columns | {"written": [written] * len(latest)}, SCHEMA)
-            self._intact[write_segment(self._answers, written, SCHEMA, bounded([batch]))] = True
+            batches = bounded([as_batch(latest, written)])
+            self._intact[write_segment(self._answers, written, SCHEMA, batches)] = True
 
     def now(self) -> int:
         """Later than all that is stored, even if the clock was set back."""
@@ -97,7 +108,7 @@ class AnswerStore:
         return max(time.time_ns(), Segment(self._answers / newest).written + 1 if newest else 0)
 
     def lookup(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
-        """The latest answer for each key that has one, passing failures included."""
+        """The latest answer for each key that has one, transient failures included."""
         wanted = as_keys(pa.array(set(keys), pa.binary(16)))
 
         def find(segments: Sequence[Segment]) -> list[dict[str, Any]]:
@@ -107,7 +118,7 @@ class AnswerStore:
         found = {}
         for row in sorted(self.read(find), key=lambda row: row["written"]):
             del row["written"]
-            row["filled"] = tuple(row["filled"])
+            row |= {"filled": tuple(row["filled"]), "transient": row.pop(TRANSIENT)}
             found[row["key"]] = StoredAnswer(**row)
         return found
 

@@ -16,7 +16,7 @@ class Saver:
     """Leaving the block saves what is held, whatever the reason for leaving."""
 
     def __init__(self, store: AnswerStore) -> None:
-        self.saw_passing_failure = False
+        self.saw_transient_failure = False
         self._store = store
         self._held: list[StoredAnswer] = []
         self._saved_at = time.monotonic()
@@ -39,7 +39,7 @@ class Saver:
                 self._store.compact()
 
     def _save(self) -> None:
-        self.saw_passing_failure |= any(answer.passing for answer in self._held)
+        self.saw_transient_failure |= any(answer.transient for answer in self._held)
         self._store.add(self._held)
         self._held, self._saved_at = [], time.monotonic()
         self._saves += 1

@@ -18,6 +18,7 @@ from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, conform, gathered
 from batchgen.io.disk import commit, remove, temporary_beside
 from batchgen.store.keys import Keys, as_keys, distinct_keys, find
 
+TRANSIENT = "passing"  # the column's name in format 1
 SCHEMA = pa.schema(
     [
         ("key", pa.binary(16)),
@@ -27,7 +28,7 @@ SCHEMA = pa.schema(
         ("error", pa.string()),
         ("filled", pa.list_(pa.string())),
         ("thinking", pa.large_string()),
-        ("passing", pa.bool_()),
+        (TRANSIENT, pa.bool_()),
         ("confidence", pa.list_(pa.float32())),
         ("prompt_tokens", pa.int32()),
         ("output_tokens", pa.int32()),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +22,19 @@ from batchgen.io.batches import Cursor, Spool, SpoolWriter, bounded, conform, on
 from batchgen.io.disk import remove
 from batchgen.store.answers import AnswerStore
 from batchgen.store.keys import Keys, Mask, as_keys, distinct_keys, find
-from batchgen.store.segments import NOWHERE, SCHEMA, Segment, latest_places, rows_at, scan, stored_keys
+from batchgen.store.segments import (
+    NOWHERE,
+    SCHEMA,
+    TRANSIENT,
+    Segment,
+    latest_places,
+    rows_at,
+    scan,
+    stored_keys,
+)
 from batchgen.store.sorting import SortedRuns, sort_rows
 
-SLOT_SCHEMA = pa.schema(
+_SLOT = pa.schema(
     [
         ("key", pa.binary(16)),
         ("question", pa.int32()),
@@ -33,12 +42,30 @@ SLOT_SCHEMA = pa.schema(
         ("text", pa.large_string()),
         ("status", pa.string()),
         ("error", pa.string()),
+        ("failure", pa.string()),
     ]
 )
-_PROMPT = pa.schema([*map(SLOT_SCHEMA.field, ("key", "question", "sample", "text")), ("slots", pa.int64())])
-_STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", "passing"))
+_PROMPT = pa.schema(
+    [*(field for field in _SLOT if field.name not in ("status", "error")), ("slots", pa.int64())]
+)
+_STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", TRANSIENT))
 _PLACED = _STORED.append(pa.field("slot", pa.int64()))
 _ANSWER = _STORED.append(pa.field("new", pa.bool_()))
+
+
+# Rendered prompts can be far larger than their rows, so they are written out by size.
+_BUFFER_CHARACTERS = 8 << 20
+_BUFFER_SLOTS = 16_384
+
+
+class Slot(NamedTuple):
+    key: bytes | None  # None when it needs no answer
+    question: int
+    sample: int
+    text: str | None
+    status: str | None = None  # with `error`, what is known of it before any answer
+    error: str | None = None
+    failure: str | None = None  # the error to store under its key, in place of asking
 
 
 @dataclass(frozen=True)
@@ -58,8 +85,9 @@ class Worksheet:
 
     def __init__(self, scratch: Path) -> None:
         self._folder = scratch / f"worksheet-{secrets.token_hex(4)}"
-        self._writer = SpoolWriter(self._folder, SLOT_SCHEMA)
-        self._count = 0
+        self._writer = SpoolWriter(self._folder, _SLOT)
+        self._buffer: list[Slot] = []
+        self._count = self._characters = 0
         self._pending: Mask | None = None
         self._sorted: dict[bool, SortedRuns] = {}
 
@@ -70,11 +98,11 @@ class Worksheet:
         self._writer.discard()
         remove(self._folder)
 
-    def add(self, batch: pa.RecordBatch) -> None:
-        assert "_slots" not in vars(self), "slots cannot be added after the worksheet has been read"
-        for piece in bounded([conform(batch, SLOT_SCHEMA)]):
-            self._writer.write(piece)
-        self._count += batch.num_rows
+    def add(self, slot: Slot) -> None:
+        self._buffer.append(slot)
+        self._characters += len(slot.text or "")
+        if self._characters > _BUFFER_CHARACTERS or len(self._buffer) > _BUFFER_SLOTS:
+            self._flush()
 
     def prepare(self, store: AnswerStore, *, fresh: bool, retry_errors: bool, since: int = 0) -> Counts:
         """Decides which prompts are pending. Answers written before `since` do not count."""
@@ -125,15 +153,23 @@ class Worksheet:
         store.retain(self._keys)
         return count
 
+    def _flush(self) -> None:
+        if self._buffer:
+            for piece in bounded([pa.record_batch(list(zip(*self._buffer, strict=True)), schema=_SLOT)]):
+                self._writer.write(piece)
+        self._count += len(self._buffer)
+        self._buffer, self._characters = [], 0
+
     @cached_property
     def _slots(self) -> Spool:
+        self._flush()
         return self._writer.finish()
 
     @cached_property
     def _keys(self) -> Keys:
         """The prompts. A prompt's number is its position here."""
-        columns = (as_keys(batch["key"].drop_null()) for batch in self._slots.batches(["key"]))
-        return distinct_keys(columns, self._count)
+        batches = self._slots.batches(["key"])
+        return distinct_keys((as_keys(batch["key"].drop_null()) for batch in batches), self._count)
 
     @cached_property
     def _prompt_of(self) -> NDArray[np.int32]:
@@ -189,8 +225,8 @@ class Worksheet:
 
 
 def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int) -> Iterator[Mask]:
-    for batch in scan(segments, ["passing", "written", *["status"] * retry_errors]):
-        again = pc.or_(batch["passing"], pc.less(batch["written"], since))
+    for batch in scan(segments, [TRANSIENT, "written", *["status"] * retry_errors]):
+        again = pc.or_(batch[TRANSIENT], pc.less(batch["written"], since))
         if retry_errors:
             again = pc.or_(again, pc.equal(batch["status"], "error"))
         yield again.to_numpy(zero_copy_only=False)

@@ -6,19 +6,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.answering.engines import EngineStarter, start_local_engine
+from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.job.spec import Job
+from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.assembly import Tally
-from batchgen.pipeline.runner import Options, Run
+from batchgen.pipeline.generation import generated
+from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.prompts.cells import rows_of
-from batchgen.questions.binding import Ask, Row
-from batchgen.questions.fitting import SKIPPED, Unfit, fit_row
+from batchgen.questions.fitting import Unfit
+from batchgen.questions.prompter import Prompter, Row
 from batchgen.store.answers import AnswerStore
 
 
 @dataclass(frozen=True)
-class Asked:
+class ShownPrompt:
     question: str | None
     prompt: str | None
     """The whole of it, decoded from the tokens that the model gets. None when the row cannot be asked."""
@@ -31,7 +33,7 @@ class PreviewRow:
     row: int
     """From 1."""
     key: object
-    prompts: list[Asked]
+    prompts: list[ShownPrompt]
     answer: dict[str, Any] | None
     """The output's own columns."""
 
@@ -48,50 +50,56 @@ class Preview:
 
 
 def preview(
-    job: Job, count: int = 3, *, answers: bool = True, start_engine: EngineStarter = start_local_engine
+    job: Job, count: int = 3, *, answers: bool = True, start_engine: EngineStarter = PROCESS_ENGINES
 ) -> Preview:
     """A row's first sample stands for all. Without `answers`, no weights are loaded."""
     with inspect_workspace(job, limit=count) as work:
+        check_answerer(on_this_machine(job))
         work.check()
-        key, asks = work.assembly.key, work.asks
-        used = [column for ask in asks for column in ask.wording.columns]
+        key, prompters = work.tables.assembly.key, work.prompters
+        used = [column for prompter in prompters for column in prompter.wording.columns]
         columns = list(dict.fromkeys([*used, *filter(None, [key])]))
-        rows = [row for batch in work.source.batches(columns) for row in rows_of(batch)]
+        rows = [row for batch in work.tables.source.batches(columns) for row in rows_of(batch)]
         found = _answers(work, start_engine) if answers else [None] * len(rows)
-        shared = min((ask.question.encoder.shared for ask in asks), key=len)
+        shared = min((prompter.question.compiled.encoder.shared for prompter in prompters), key=len)
         return Preview(
-            _decoded(asks[0], shared),
+            _decoded(prompters[0], shared),
             len(shared),
             [
-                PreviewRow(number, row[key] if key else None, [_asked(job, ask, row) for ask in asks], answer)
+                PreviewRow(
+                    number,
+                    row[key] if key else None,
+                    [_shown(prompter, row) for prompter in prompters],
+                    answer,
+                )
                 for number, (row, answer) in enumerate(zip(rows, found, strict=True), 1)
             ],
         )
 
 
-def _asked(job: Job, ask: Ask, row: Row) -> Asked:
-    if ask.wording.columns and all(row[column] is None for column in ask.wording.columns):
-        return Asked(ask.name, None, 0, SKIPPED)
-    fitted = fit_row(ask, row, truncate=job.on_overflow == "truncate")
+def _shown(prompter: Prompter, row: Row) -> ShownPrompt:
+    fitted = prompter.prompt(row)
     if isinstance(fitted, Unfit):
-        return Asked(ask.name, None, 0, fitted.reason)
-    [tokens] = ask.question.encoder.encode([fitted.text])
-    return Asked(ask.name, _decoded(ask, tokens), len(tokens), fitted.cut)
+        return ShownPrompt(prompter.name, None, 0, fitted.reason)
+    [tokens] = prompter.question.compiled.encoder.encode([fitted.text])
+    return ShownPrompt(prompter.name, _decoded(prompter, tokens), len(tokens), fitted.cut)
 
 
-def _decoded(ask: Ask, tokens: Sequence[int]) -> str:
+def _decoded(prompter: Prompter, tokens: Sequence[int]) -> str:
     # The vocabulary marks a control token with a byte that UTF-8 never has.
-    return ask.question.model.vocabulary.decode(tokens).replace(b"\xff", b"").decode(errors="replace")
+    return prompter.question.model.vocabulary.decode(tokens).replace(b"\xff", b"").decode(errors="replace")
 
 
 def _answers(work: Workspace, start_engine: EngineStarter) -> Sequence[dict[str, Any] | None]:
     """Stored answers are copied to a store that is then thrown away, and the rest are generated into it."""
-    job, store = work.job, AnswerStore(work.scratch / "preview")
-    with work.schedule() as schedule:
-        store.add(list(work.store.lookup([prompt.key for prompt in schedule.distinct()]).values()))
-        run = Run(job, Options(start_engine=start_engine))
-        run.generate(schedule, store)
-        batches = work.assembly.batches(work.source, schedule.sheet.answers(store), Tally())
-        own = [name for name in work.assembly.schema.names[len(work.assembly.kept) :] if name != "_sample"]
-        table = pa.Table.from_batches(batches, work.assembly.schema).select(own)
-    return list(table.to_pylist()[:: job.samples or 1])
+    job, state, store = on_this_machine(work.job), work.state, AnswerStore(work.state.scratch / "preview")
+    assembly, progress = work.tables.assembly, Progress(Options(start_engine=start_engine))
+    with work.scheduled() as schedule:
+        keys = [key for batch in schedule.sheet.distinct() for key in batch["key"].to_pylist()]
+        store.add(list(state.store.lookup(keys).values()))
+        with generated(job, state.model, schedule, store, progress):
+            table = pa.Table.from_batches(
+                work.assemble(schedule.sheet.answers(store), Tally()), assembly.schema
+            )
+    own = [name for name in assembly.schema.names[len(assembly.kept) :] if name != "_sample"]
+    return list(table.select(own).to_pylist()[:: job.samples or 1])

@@ -34,18 +34,17 @@ class Sweep:
 
 def read_status(job: Job) -> Status:
     """Takes no lock, so it works beside a run."""
-    with open_workspace(job) as work, work.schedule() as schedule:
-        counts, questions = schedule.counts, len(work.asks)
-        history, stats = History(work.store, work.sink), work.store.stats()
+    with open_workspace(job) as work, work.scheduled() as schedule:
+        history, stats = History(work.state.store, work.tables.sink), work.state.store.stats()
         last = history.last()
         return Status(
-            rows=counts.slots // questions,
-            answered_rows=(counts.slots - counts.keyed + counts.stored) // questions,
-            pending_prompts=counts.pending,
+            rows=schedule.rows,
+            answered_rows=schedule.answered_slots // schedule.slots_per_row,
+            pending_prompts=schedule.counts.pending,
             running=history.is_running(),
-            output=work.sink.name,
-            output_exists=work.sink.exists(),
-            state=str(work.store.folder),
+            output=work.tables.sink.name,
+            output_exists=work.tables.sink.exists(),
+            state=str(work.state.store.folder),
             stored_answers=stats.answers,
             state_bytes=stats.bytes,
             last_run=last
@@ -57,10 +56,10 @@ def sweep(job: Job, *, drop: bool) -> Sweep:
     """Finds the stored answers that no row of today's input needs, and with `drop` removes them."""
     with (
         open_workspace(job) as work,
-        work.sink.lock() if drop else nullcontext(),
-        work.schedule() as schedule,
+        work.tables.sink.lock() if drop else nullcontext(),
+        work.scheduled() as schedule,
     ):
-        store, before = work.store, work.store.stats()
+        store, before = work.state.store, work.state.store.stats()
         if not drop:
             return Sweep(str(store.folder), before.answers, schedule.sheet.unused(store), False, 0)
         unused = schedule.sheet.drop_unused(store)

@@ -3,16 +3,17 @@
 import pickle
 import random
 from collections import deque
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
-from batchgen.cluster.allocation import Staffing
-from batchgen.cluster.answerer import ClusterRun
+from batchgen.cluster.allocation import Allocation
 from batchgen.cluster.messages import WorkerLost
 from batchgen.cluster.worker import Worker
 from batchgen.errors import JobError
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from tests.support.scripted import Replier
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog", "heron", "waits", "tide", "moss"]
@@ -91,14 +92,15 @@ class InProcess:
         return None if owner.dead else pickle.loads(data)
 
 
+def connected(backend, workers, prefill_workers=0):
+    """In this block, a job's cluster is `backend`."""
+    cluster = nullcontext((backend, Allocation(workers, prefill_workers)))
+    return patch("batchgen.cluster.answerer.connect", return_value=cluster)
+
+
 def run_on(project, backend, workers, prefill_workers=0, reply=None, **options):
     """With the job's own model, or with a scripted one that writes `reply(prompt)`."""
-
-    class InProcessRun(ClusterRun):
-        @contextmanager
-        def _cluster(self):
-            yield backend, Staffing(workers, prefill_workers)
-
     settings = [f"cluster.workers={workers}", f"cluster.prefill_workers={prefill_workers}"]
     options |= {"start_engine": Replier(reply)} if reply else {}
-    return InProcessRun(load_job(project.file, settings=settings), Options(**options)).execute()
+    with connected(backend, workers, prefill_workers):
+        return run_job(load_job(project.file, settings=settings), Options(**options))

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from batchgen.cluster import driver, worker
-from batchgen.cluster import pool as crew
-from batchgen.cluster.allocation import Node, staff
+from batchgen.cluster import pool as pool
+from batchgen.cluster.allocation import Machine, allocate
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.job.file import load_job
 from tests.cluster.support import InProcess, documents, run_on
@@ -155,8 +155,8 @@ def test_a_cluster_with_no_room_is_reported_and_then_given_up(project, monkeypat
         def finished(self, calls, timeout):
             return []
 
-    monkeypatch.setattr(crew, "MENTION_WAIT_SECONDS", 0)
-    monkeypatch.setattr(crew, "LONGEST_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(pool, "MENTION_WAIT_SECONDS", 0)
+    monkeypatch.setattr(pool, "LONGEST_WAIT_SECONDS", 0.05)
     with pytest.raises(Unfinished, match="no room for a worker with 1 core"):
         run_on(numbered(project, 3), Full(), 2)
     assert "make room for 2 of 2 workers" in caplog.text
@@ -287,10 +287,10 @@ class TestSeparatePrefill:
 
 def test_the_multi_gpu_example_fills_eight_gpus():
     job = load_job(ROOT / "examples/cluster/multi_gpu.yaml")
-    staffing = staff(job, [Node(cores=64, gpus=8)], local=True)
-    assert (staffing.workers, staffing.gpus) == (4, 2)
+    allocation = allocate(job, [Machine(cores=64, gpus=8)], local=True)
+    assert (allocation.workers, allocation.gpus) == (4, 2)
     with pytest.raises(JobError, match="need 8 GPUs, and this machine has 4"):
-        staff(job, [Node(cores=64, gpus=4)], local=True)
+        allocate(job, [Machine(cores=64, gpus=4)], local=True)
 
 
 def test_workers_get_the_priors_of_a_calibrated_job(project):

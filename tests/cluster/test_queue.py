@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchgen.answering.local import Prompt
+from batchgen.answering.answerer import Prompt
 from batchgen.cluster import queue as queue_module
 from batchgen.cluster.queue import WorkQueue
 from tests.cluster.support import documents
 
-QUESTION = SimpleNamespace(most_output=16)
+QUESTION = SimpleNamespace(max_tokens=16, spec=SimpleNamespace(thinking=0))
 
 
 def prompts(texts):
@@ -17,7 +17,10 @@ def prompts(texts):
 
 
 def queue_of(texts, workers):
-    return WorkQueue(prompts(sorted(texts)), len(texts), workers)
+    queue = WorkQueue(len(texts), workers)
+    queue.add(prompts(sorted(texts)))
+    queue.ended = True
+    return queue
 
 
 def answer(queue, unit):
@@ -107,10 +110,13 @@ def test_a_lead_of_a_twelfth_is_evened_out_and_a_trifle_is_not(answered, moved):
 )
 def test_memory_holds_a_window_of_the_prompts(monkeypatch, limit, value, most):
     monkeypatch.setattr(queue_module, limit, value)
-    queue = WorkQueue(prompts(f"row {n:016}" for n in range(20_000)), 20_000, 4)
+    queue, rest = WorkQueue(20_000, 4), prompts(f"row {n:016}" for n in range(20_000))
     peak = answered = 0
-    while not queue.done:
+    while not (queue.done and queue.ended):
         for worker in range(4):
+            while queue.hungry and (prompt := next(rest, None)):
+                queue.add([prompt])
+            queue.ended = queue.hungry
             answered += len(answer(queue, queue.take(worker, 100)))
             peak = max(peak, queue.in_memory)
     assert answered == 20_000 and peak < most

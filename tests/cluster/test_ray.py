@@ -6,13 +6,14 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from unittest.mock import patch
 
 import psutil
 import pytest
 
-from batchgen.dispatch import new_run
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from batchgen.store.answers import AnswerStore
 from tests.cluster.support import documents
 from tests.support.jobs import BATCHGEN, obj, require_tool
@@ -36,7 +37,8 @@ def nodes():
 
     from batchgen.cluster.session import on_loopback
 
-    with on_loopback():
+    # The dashboard's process would contact the clouds' metadata hosts.
+    with on_loopback(), patch("ray._private.node.Node.start_api_server"):
         small = {"object_store_memory": 100 << 20}
         cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
         try:
@@ -56,7 +58,7 @@ def test_a_cluster_that_loses_a_node_in_mid_job_gives_the_same_output(project, n
             cluster.remove_node(workers[0], allow_graceful=False)
 
     project.job(cluster={"address": cluster.address, "workers": 2})
-    summary = new_run(load_job(project.file), Options(fresh=True, watch=watch)).execute()
+    summary = run_job(load_job(project.file), Options(fresh=True, watch=watch))
 
     assert lost and "was lost" in caplog.text
     assert project.table() == expected
@@ -96,7 +98,7 @@ def test_separate_prefill_gives_the_same_output_when_that_worker_dies(project):
             os.kill(*killed, signal.SIGKILL)
 
     project.job(cluster={"workers": 1, "prefill_workers": 1})
-    decode, prefill = new_run(load_job(project.file), Options(fresh=True, watch=watch)).execute().workers
+    decode, prefill = run_job(load_job(project.file), Options(fresh=True, watch=watch)).workers
     assert project.table() == expected
     assert decode["pages"] > 0 and prefill["restarts"] == 1
 

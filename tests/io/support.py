@@ -15,7 +15,7 @@ from batchgen.io.sinks.opening import open_sink
 from batchgen.io.sources.opening import open_source
 from batchgen.io.specs import InputSpec, OutputSpec
 from batchgen.store.answers import StoredAnswer
-from batchgen.store.worksheet import SLOT_SCHEMA
+from batchgen.store.worksheet import Slot
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,18 +49,17 @@ def key(text):
     return hashlib.sha256(text.encode()).digest()[:16]
 
 
-def answer(prompt, text=None, *, status="ok", error=None, filled=(), thinking=None, passing=False):
+def answer(prompt, text=None, *, status="ok", error=None, filled=(), thinking=None, transient=False):
     text = prompt.upper() if text is None and status != "error" else text
-    return StoredAnswer(key(prompt), status, text, error, filled, thinking, passing)
+    return StoredAnswer(key(prompt), status, text, error, filled, thinking, transient)
 
 
-def slots(prompts):
+def add_slots(sheet, prompts):
     """None stands for a skipped row."""
-    rows = [
-        {"key": key(text), "text": text} if text is not None else {"status": "skipped", "error": "NULL input"}
-        for text in prompts
-    ]
-    return pa.RecordBatch.from_pylist([row | {"question": 0, "sample": 0} for row in rows], SLOT_SCHEMA)
+    for text in prompts:
+        sheet.add(
+            Slot(None, 0, 0, None, "skipped", "NULL input") if text is None else Slot(key(text), 0, 0, text)
+        )
 
 
 def rows(batches):

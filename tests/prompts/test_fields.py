@@ -136,8 +136,8 @@ def test_examples_have_the_same_order(asking):
 def test_without_a_table_the_order_is_the_stored_one_or_the_written_one(asking):
     def rendered(job):
         table = pa.schema([("question", pa.string()), ("document", pa.string())])
-        [ask] = bind(job, find_model(job.model, job.base), load_formats(job), table)
-        return ask.wording.render({"question": "Q", "document": "D"})
+        [prompter] = bind(job, find_model(job.model, job.base), load_formats(job), table)
+        return prompter.wording.render({"question": "Q", "document": "D"})
 
     assert rendered(load_job(asking.file)) == "question: Q\ndocument: D"
     run(asking.rows(**documents()))

@@ -22,8 +22,8 @@ def prompt_of(project, **row):
     """The token ids for one row."""
     job = load_job(project.file)
     model = find_model(job.model, job.base)
-    [ask] = bind(job, model, load_formats(job), pa.Table.from_pylist([row]).schema)
-    return ask.question.encoder.encode([ask.wording.render(row)])[0]
+    [prompter] = bind(job, model, load_formats(job), pa.Table.from_pylist([row]).schema)
+    return prompter.question.compiled.encoder.encode([prompter.wording.render(row)])[0]
 
 
 def shown(project, **row):

@@ -12,7 +12,7 @@ from batchgen.io.locks import exclusive
 from batchgen.store import segments
 from batchgen.store.answers import MERGE_AT, AnswerStore, StoredAnswer
 from batchgen.store.worksheet import Worksheet
-from tests.io.support import answer, key, rows, slots, start
+from tests.io.support import add_slots, answer, key, rows, start
 
 
 @pytest.fixture
@@ -37,7 +37,9 @@ def test_reading_creates_nothing(store):
 
 
 def test_every_field_comes_back(store):
-    full = answer("a", "é\0", status="truncated", error="cut", filled=("x", "y"), thinking="so", passing=True)
+    full = answer(
+        "a", "é\0", status="truncated", error="cut", filled=("x", "y"), thinking="so", transient=True
+    )
     store.add([full])
     assert AnswerStore(store.folder).lookup([key("a"), key("b")]) == {key("a"): full}
 
@@ -63,7 +65,7 @@ def test_a_store_of_format_1_still_opens(tmp_path):
     }
     assert store.read_note("model a/b") == {"revision": "abc"}
     with Worksheet(tmp_path) as sheet:
-        sheet.add(slots(["plain", "passing", "replaced"]))
+        add_slots(sheet, ["plain", "passing", "replaced"])
         assert sheet.prepare(store, fresh=False, retry_errors=False).pending == 1
         store.add([answer("passing")])
         assert [row["text"] for row in rows(sheet.answers(store))][1:] == ["PASSING", "second"]
@@ -185,7 +187,8 @@ def test_a_full_disk_is_named_and_loses_nothing(store):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         noise = os.urandom(100_000).hex()
         with store.scratch() as scratch, Worksheet(scratch) as sheet:
-            for attempt in (lambda: store.add([answer("b", noise)]), lambda: sheet.add(slots([noise]))):
+            add_slots(sheet, [noise])
+            for attempt in (lambda: store.add([answer("b", noise)]), lambda: sheet.unused(store)):
                 try:
                     attempt()
                 except BatchgenError as error:

@@ -1,14 +1,13 @@
 import random
 
-import pyarrow as pa
 import pytest
 
 from batchgen.errors import BatchgenError
 from batchgen.io.batches import BATCH_BYTES
 from batchgen.store import sorting
 from batchgen.store.answers import AnswerStore, StoredAnswer
-from batchgen.store.worksheet import SLOT_SCHEMA, Counts, Worksheet
-from tests.io.support import answer, key, rows, slots, start
+from batchgen.store.worksheet import Counts, Slot, Worksheet
+from tests.io.support import add_slots, answer, key, rows, start
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def sheet(tmp_path):
 
 
 def prepare(sheet, store, prompts, *, fresh=False, retry_errors=False):
-    sheet.add(slots(prompts))
+    add_slots(sheet, prompts)
     return sheet.prepare(store, fresh=fresh, retry_errors=retry_errors)
 
 
@@ -53,16 +52,16 @@ def test_only_new_prompts_are_pending_once_each_and_sorted(sheet, store):
 )
 def test_which_failures_are_tried_again(sheet, store, options, pending):
     failed = {"status": "error", "error": "no"}
-    store.add([answer("fine"), answer("lasting", **failed), answer("passing", **failed, passing=True)])
-    store.add([answer("mended", **failed, passing=True)])
+    store.add([answer("fine"), answer("lasting", **failed), answer("passing", **failed, transient=True)])
+    store.add([answer("mended", **failed, transient=True)])
     store.add([answer("mended")])
     prepare(sheet, store, ["fine", "lasting", "passing", "mended"], **options)
     assert [row["text"] for row in rows(sheet.pending())] == pending
 
 
 def test_a_cut_input_marks_its_own_row_but_does_not_hide_a_failure(sheet, store):
-    cut = {"question": 0, "sample": 0, "status": "truncated", "error": "cut"}
-    sheet.add(pa.RecordBatch.from_pylist([cut | {"key": key(t), "text": t} for t in "ab"], SLOT_SCHEMA))
+    for text in "ab":
+        sheet.add(Slot(key(text), 0, 0, text, "truncated", "cut"))
     prepare(sheet, store, ["a"])
     store.add([answer("a"), answer("b", status="error", error="bad")])
     outcomes = [(row["status"], row["error"]) for row in rows(sheet.answers(store))]
@@ -79,8 +78,8 @@ def test_nothing_to_answer(sheet, store, prompts):
 
 def test_keys_that_differ_only_in_zero_bytes_stay_apart(sheet, store):
     keys = [bytes(16), bytes(15) + b"\1", b"\1" + bytes(15), b"\1" + bytes(14) + b"\1", b"\xff" * 16]
-    given = [{"key": each, "question": 0, "sample": 0, "text": "same"} for each in keys]
-    sheet.add(pa.RecordBatch.from_pylist(given, SLOT_SCHEMA))
+    for each in keys:
+        sheet.add(Slot(each, 0, 0, "same"))
     assert sheet.prepare(store, fresh=False, retry_errors=False).pending == 5
     store.add(
         [StoredAnswer(row["key"], "ok", row["key"].hex(), None, (), None) for row in rows(sheet.pending())]
@@ -99,7 +98,7 @@ def test_gc_drops_unused_and_replaced_answers(sheet, store):
     store.add([answer("kept", "old"), answer("gone")])
     store.add([answer("gone")])
     store.add([answer("kept", "new"), answer("also")])
-    sheet.add(slots(["kept", "also", "never asked"]))
+    add_slots(sheet, ["kept", "also", "never asked"])
     assert (sheet.unused(store), store.stats().answers) == (1, 3)
     assert sheet.drop_unused(store) == 1
     assert (store.stats().answers, store.stats().segments) == (2, 1)
@@ -119,7 +118,7 @@ def test_spilling_gives_what_a_dictionary_would(sheet, store, monkeypatch, seed)
         store.add([answer(*pair) for pair in some.items()])
         stored |= some
     for first in range(0, len(prompts), 100):
-        sheet.add(slots(prompts[first : first + 100]))
+        add_slots(sheet, prompts[first : first + 100])
     sheet.prepare(store, fresh=False, retry_errors=False)
     pending = [row["text"] for row in rows(sheet.pending())]
     assert pending == sorted(set(prompts) - set(stored) - {None})
@@ -148,7 +147,7 @@ def test_a_job_on_files_imports_neither_duckdb_nor_torch(tmp_path):
         first_duplicate(source(folder, "in.parquet"), "text")
         store = AnswerStore(folder / "state")
         with Worksheet(folder) as sheet:
-            sheet.add(slots(["a"]))
+            add_slots(sheet, ["a"])
             sheet.prepare(store, fresh=False, retry_errors=False)
             store.add([answer(row["text"]) for row in rows(sheet.pending())])
             print(len(rows(sheet.answers(store))), {"duckdb", "torch"} & set(sys.modules))

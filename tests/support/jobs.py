@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options, Run
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from tests.support.scripted import Replier, last_user_turn
 
 ROOT = Path(__file__).parents[2]
@@ -72,7 +73,7 @@ class Project:
         """With the scripted model, or with `reply=None` the job's own."""
         if reply is not None:
             self.engine = options["start_engine"] = reply if isinstance(reply, Replier) else Replier(reply)
-        return Run(load_job(self.file), Options(**options)).execute()
+        return run_job(load_job(self.file), Options(**options))
 
     def table(self):
         return pq.read_table(self.output)

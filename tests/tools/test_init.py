@@ -9,7 +9,8 @@ import jsonschema
 import pytest
 
 from batchgen.job.file import load_job
-from batchgen.pipeline.runner import Options, Run
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
 from batchgen.text.yamlfile import read_yaml
 from batchgen.tools.starter import choose_model
 from tests.support.jobs import ROOT
@@ -27,7 +28,7 @@ def init(cli, tiny_model, tmp_path, monkeypatch):
         jsonschema.validate(read_yaml(file).value, json.loads((file.parent / modeline).read_text()))
         engine = Replier(lambda prompt: "")
         job = load_job(file, settings=["max_error_rate=1"])
-        assert Run(job, Options(start_engine=engine)).execute().errors == 0
+        assert run_job(job, Options(start_engine=engine)).errors == 0
         return job, sorted(map(last_user_turn, engine.prompts))
 
     return write

@@ -16,6 +16,16 @@ from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
 _MAX_INVALID_CLOSINGS = 24
 
 
+class BudgetTooSmall(JobError):
+    """No answer fits `max_tokens`."""
+
+
+def usual_budget(language: Language, vocabulary: Vocabulary) -> int:
+    """For a job that gives no `max_tokens`."""
+    fewest = min(len(vocabulary.encode(each.text.encode())) for each in language.shortest)
+    return max(language.usual_tokens, 2 * max(1, fewest))
+
+
 class Constraint:
     """Everything that all the rows of a job share."""
 
@@ -32,12 +42,10 @@ class Constraint:
 
         self._shortest = min(language.shortest, key=self._length)
         self.min_tokens = max(1, self._length(self._shortest))
-        self.max_tokens = (
-            max(language.usual_tokens, 2 * self.min_tokens) if max_tokens is None else max_tokens
-        )
+        self.max_tokens = usual_budget(language, vocabulary) if max_tokens is None else max_tokens
         if self.max_tokens < self.min_tokens:
             shown = self._shortest.text if len(self._shortest.text) < 80 else self._shortest.text[:77] + "..."
-            raise JobError(
+            raise BudgetTooSmall(
                 f"`max_tokens` is {self.max_tokens}, but even the shortest answer ({shown}) needs "
                 f"{self.min_tokens} tokens. Raise `max_tokens` to at least {self.min_tokens}, or leave it out"
             )

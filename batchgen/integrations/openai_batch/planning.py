@@ -4,14 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import jinja2
 import pyarrow as pa
 
-from batchgen.answering.local import Prompt
-from batchgen.engine.settings import Demand
 from batchgen.grammar.text_formats import FreeText
 from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.lines import Line
@@ -19,10 +17,10 @@ from batchgen.integrations.openai_batch.questions import Questions
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.integrations.openai_batch.requests import SeenIds, body_of, custom_id_of
 from batchgen.io.batches import Spool, spool
-from batchgen.pipeline.planner import Schedule, Slot
+from batchgen.pipeline.planner import Planner
 from batchgen.prompts.tokenizer import as_plain_text
-from batchgen.questions.fitting import Unfit, fit_text
-from batchgen.store.worksheet import SLOT_SCHEMA, Worksheet
+from batchgen.questions.fitting import Fitted, Unfit, fit_text
+from batchgen.questions.question import Question
 
 # What a response needs besides its answers. `refusal` is JSON: [code, message, param].
 ENTRY_SCHEMA = pa.schema(
@@ -36,72 +34,54 @@ ENTRY_SCHEMA = pa.schema(
 )
 Entry = tuple[int, str, int, bool, str | None]
 
-_ASKED, _REFUSED = 0, -1  # a slot's `question`
-_BUFFER_CHARACTERS = 4 << 20
-_BUFFER_SLOTS = 256
+_BATCH_ENTRIES = 256
 
 
-@dataclass(frozen=True)
-class BatchSchedule(Schedule):
-    """A slot's text is its conversation and then its recipe, so conversations decide the order."""
+class RequestPlanner:
+    """A slot's text is its conversation and then its recipe, so conversations decide the order.
 
-    questions: Questions
-
-    @property
-    def demand(self) -> Demand:
-        return Demand(self.counts.pending, self.longest, 0)
-
-    def pending(self) -> Iterator[Prompt]:
-        for batch in self.sheet.pending():
-            columns = (batch[name].to_pylist() for name in ("key", "question", "sample", "text", "slots"))
-            for key, kind, sample, text, slots in zip(*columns, strict=True):
-                if kind == _REFUSED:
-                    yield Prompt(key, self.questions.plain, text, slots=slots, failed=True)
-                else:
-                    conversation, _, recipe = text.partition("\n")
-                    yield Prompt(key, self.questions.get(recipe), conversation, sample, slots)
-
-
-class Planner:
-    """With `only_model`, a request that names another is refused."""
+    With `only_model`, a request that names another is refused.
+    """
 
     def __init__(self, questions: Questions, only_model: str | None, *, describe_schemas: bool) -> None:
-        self.too_long = self.longest = 0
         self._questions = questions
         self._only_model = only_model
         self._describe = describe_schemas
 
     def read(
-        self, lines: Iterable[Line], sheet: Worksheet, scratch: Path, on_lines: Callable[[int], None]
+        self, lines: Iterable[Line], planner: Planner, scratch: Path, on_lines: Callable[[int], None]
     ) -> Spool:
-        """Fills the worksheet, and returns an entry for each line."""
+        """Gives the planner every slot, and returns an entry for each line."""
 
-        def batches(seen: SeenIds) -> Iterator[pa.RecordBatch]:
-            for entries, slots in _buffered(self._plan(line, seen) for line in lines):
-                sheet.add(pa.record_batch(list(zip(*slots, strict=True)), schema=SLOT_SCHEMA))
-                yield pa.record_batch(list(zip(*entries, strict=True)), schema=ENTRY_SCHEMA)
-                on_lines(len(entries))
+        def batches(entries: Iterator[Entry]) -> Iterator[pa.RecordBatch]:
+            while some := list(islice(entries, _BATCH_ENTRIES)):
+                yield pa.record_batch(list(zip(*some, strict=True)), schema=ENTRY_SCHEMA)
+                on_lines(len(some))
 
         with closing(SeenIds(scratch)) as seen:
-            return spool(scratch, ENTRY_SCHEMA, batches(seen))
+            return spool(scratch, ENTRY_SCHEMA, batches(self._plan(line, seen, planner) for line in lines))
 
-    def _plan(self, line: Line, seen: SeenIds) -> tuple[Entry, list[Slot]]:
+    def lookup(self, number: int, text: str) -> tuple[Question, str]:
+        conversation, _, recipe = text.partition("\n")
+        return self._questions.get(recipe) if recipe else self._questions.plain, conversation
+
+    def _plan(self, line: Line, seen: SeenIds, planner: Planner) -> Entry:
         custom_id = "null"
         try:
             request = line.parse()
             custom_id = custom_id_of(request)
             seen.add(custom_id, line.number)
             body = Body.parse(body_of(request))
-            slots = self._slots(body, custom_id)
-            return (line.number, custom_id, len(slots), not body.form(), None), slots
+            recipe, fitted = self._prompt(body)
         except Refusal as refusal:
-            # It is stored like an answer, so that only the first run counts it against `max_error_rate`.
-            key = self._questions.plain.failure_key(f"{refusal.code} {line.text}")
-            details = json.dumps([refusal.code, str(refusal), refusal.param])
-            slot = key, _REFUSED, 0, as_plain_text(str(refusal)), None, None
-            return (line.number, custom_id, 1, False, details), [slot]
+            unfit = Unfit("failed", as_plain_text(str(refusal)), f"{refusal.code} {line.text}")
+            planner.add(self._questions.plain, unfit)
+            return line.number, custom_id, 1, False, json.dumps([refusal.code, str(refusal), refusal.param])
+        for sample in _samples(body, custom_id):
+            planner.add(self._questions.get(recipe), fitted, sample=sample, ending=f"\n{recipe}")
+        return line.number, custom_id, body.n, not body.form(), None
 
-    def _slots(self, body: Body, custom_id: str) -> list[Slot]:
+    def _prompt(self, body: Body) -> tuple[str, Fitted]:
         if self._only_model and body.model not in (None, self._only_model):
             problem = (
                 f"The file's model is {self._only_model}. Split the file, or pass --model to use one for all."
@@ -118,15 +98,9 @@ class Planner:
             problem = f"The model's chat template refuses these messages: {error}"
             raise Refusal("invalid_value", problem, "messages") from None
         if isinstance(fitted, Unfit):
-            self.too_long += 1
             problem = f"`messages`: {fitted.reason}. Shorten them, or lower `max_tokens`."
             raise Refusal("context_length_exceeded", problem, "messages")
-
-        length = min(fitted.most_tokens + question.most_output, question.model.config.context_length)
-        self.longest = max(self.longest, length)
-        text = f"{fitted.text}\n{recipe}"
-        samples = _samples(body, custom_id)
-        return [(question.key(fitted.text, sample), _ASKED, sample, text, None, None) for sample in samples]
+        return recipe, fitted
 
 
 def _samples(body: Body, custom_id: str) -> list[int]:
@@ -137,18 +111,3 @@ def _samples(body: Body, custom_id: str) -> list[int]:
     source = f"id {custom_id}" if body.seed is None else f"seed {body.seed}"
     digests = (hashlib.sha256(f"{index} {source}".encode()).digest() for index in range(body.n))
     return [int.from_bytes(digest[:4]) >> 1 for digest in digests]
-
-
-def _buffered(planned: Iterable[tuple[Entry, list[Slot]]]) -> Iterator[tuple[list[Entry], list[Slot]]]:
-    entries: list[Entry] = []
-    slots: list[Slot] = []
-    characters = 0
-    for entry, own in planned:
-        entries.append(entry)
-        slots += own
-        characters += len(entry[1]) + len(own) * len(own[0][3] or "")
-        if len(slots) >= _BUFFER_SLOTS or characters > _BUFFER_CHARACTERS:
-            yield entries, slots
-            entries, slots, characters = [], [], 0
-    if entries:
-        yield entries, slots

@@ -6,12 +6,14 @@ from functools import lru_cache
 
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
+from batchgen.grammar.decoding.constraint import BudgetTooSmall
 from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.integrations.openai_batch.stopping import TextUntil
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.language_model import LanguageModel
-from batchgen.questions.question import Preamble, Question
+from batchgen.prompts.chat import Preamble
+from batchgen.questions.question import Question
 
 log = logging.getLogger(__name__)
 
@@ -67,11 +69,13 @@ class Questions:
         form, _, spec = recipe.partition("\t")
         if isinstance(answer_format := self._format(form), Refusal):
             return answer_format
+        question = self._ask(answer_format, QuestionSpec(**json.loads(spec)))
         try:
-            return self._ask(answer_format, QuestionSpec(**json.loads(spec)))
+            question.compile()
         except JobError as error:
-            param = "max_tokens" if "`max_tokens`" in str(error) else "response_format"
+            param = "max_tokens" if isinstance(error, BudgetTooSmall) else "response_format"
             return Refusal("invalid_value", f"{error}.", param)
+        return question
 
     def _make_format(self, text: str) -> AnswerFormat | Refusal:
         form = json.loads(text)

@@ -4,50 +4,56 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
 from batchgen.io.disk import remove_leftovers, replacing, writing
+from batchgen.io.sinks.file_sink import FileSink
+from batchgen.pipeline.assembly import Tally
 
 Row = Mapping[str, Any]
 
+_MOST_SHOWN = 5
+RESPONSES = pa.schema([("line", pa.large_string())])
 
-@dataclass(frozen=True, slots=True)
-class Response:
-    line: int
-    value: dict[str, Any]
-    status: Literal["ok", "truncated", "error"]
-    failure: str | None  # the reason, when it counts against `max_error_rate`
-    new: bool  # not answered from the state
+
+class ResponseFile(FileSink):
+    """Its rows are lines of JSON already."""
+
+    def publish(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], metadata: dict[str, Any]) -> None:
+        [path] = self.paths
+        with writing(path):
+            remove_leftovers(path)
+            with replacing(path) as temporary, temporary.open("wb", buffering=1 << 20) as file:
+                file.writelines(f"{row['line']}\n".encode() for row in _rows(batches))
 
 
 def respond(
-    entries: Iterable[pa.RecordBatch], answers: Iterable[pa.RecordBatch], model: str
-) -> Iterator[Response]:
+    entries: Iterable[pa.RecordBatch], answers: Iterable[pa.RecordBatch], model: str, file: str, tally: Tally
+) -> Iterator[pa.RecordBatch]:
     created, remaining = int(time.time()), _rows(answers)
-    for entry in _rows(entries):
-        yield _response(entry, list(islice(remaining, entry["choices"])), model, created)
+    for batch in entries:
+        lines = []
+        for entry in batch.to_pylist():
+            own = list(islice(remaining, entry["choices"]))
+            value, status, failure = _response(entry, own, model, created)
+            lines.append(json.dumps(value))  # ASCII only, since many readers also split a line at U+2028
+            tally.statuses[status] += 1
+            if any(answer["new"] for answer in own):
+                tally.new += 1
+                tally.new_failed += bool(failure)
+                if failure and len(tally.failures) < _MOST_SHOWN:
+                    tally.failures.append(f"{file}, line {entry['line']}: {failure}")
+        yield pa.record_batch([lines], schema=RESPONSES)
 
 
-def publish(path: Path, responses: Iterable[Response]) -> None:
-    """Replaces the file in one step. The caller holds its lock."""
-    with writing(path):
-        remove_leftovers(path)
-        with replacing(path) as temporary, temporary.open("wb", buffering=1 << 20) as file:
-            for response in responses:
-                # ASCII only, since many readers would also split a line at U+2028.
-                file.write(f"{json.dumps(response.value)}\n".encode())
-
-
-def _response(entry: Row, answers: Sequence[Row], model: str, created: int) -> Response:
+def _response(entry: Row, answers: Sequence[Row], model: str, created: int) -> tuple[Row, str, str | None]:
+    """The line, its status, and the reason if it counts against `max_error_rate`."""
     line = entry["line"]
     name = hashlib.sha256(f"{line} {entry['custom_id']}".encode()).hexdigest()[:32]
     reasons = {answer["status"]: answer["error"] for answer in answers}
-    status: Literal["ok", "truncated", "error"]
     if "error" in reasons:
         status, status_code = "error", 400 if entry["refusal"] else 500
         code, failure, param = json.loads(entry["refusal"] or "null") or ("no_answer", reasons["error"], None)
@@ -66,7 +72,7 @@ def _response(entry: Row, answers: Sequence[Row], model: str, created: int) -> R
         "response": {"status_code": status_code, "request_id": f"req_{name}", "body": body},
         "error": error,
     }
-    return Response(line, value, status, failure, any(answer["new"] for answer in answers))
+    return value, status, failure
 
 
 def _completion(name: str, answers: Sequence[Row], model: str, created: int) -> dict[str, Any]:

@@ -2,27 +2,24 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import fields
 
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.integrations.sql.answering import Answerer
+from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import argument_names
 from batchgen.integrations.sql.chunks import read_rows
+from batchgen.integrations.sql.lookup import AnswerLookup
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
 from batchgen.questions.binding import advice, bind, load_formats
-from batchgen.store.answers import StoredAnswer
-from batchgen.store.segments import SCHEMA
+from batchgen.store.answers import as_batch
 
 log = logging.getLogger(__name__)
 
-_STORED = pa.schema(SCHEMA.field(each.name) for each in fields(StoredAnswer) if each.name != "key")
-
 
 class JobFunction:
-    def __init__(self, name: str, job: Job, args: Sequence[str] | None) -> None:
+    def __init__(self, name: str, job: Job, args: Sequence[str] | None, threads: AnsweringThreads) -> None:
         self.arguments = argument_names(name, job, args)
         formats = load_formats(job)
         self._columns = AnswerColumns(job, formats)
@@ -32,24 +29,23 @@ class JobFunction:
                 f"the fields `{clash[0]}` and `{clash[1]}` would clash. Rename one, or add prefix: llm_",
             )
         self.type = pa.struct([field for field in self._columns.fields if field.name != "_filled"])
-        self.answerer = Answerer(job)
+        self.lookup = AnswerLookup(job, threads)
         # An argument's type is known only when a query runs, and the templates take any.
         table = pa.schema([(argument, pa.string()) for argument in self.arguments])
-        self._asks = self.answerer.calibrated(bind(job, self.answerer.model, formats, table))
-        used = {column for ask in self._asks for column in ask.wording.columns}
+        self._prompters = self.lookup.calibrated(bind(job, self.lookup.model, formats, table))
+        used = {column for prompter in self._prompters for column in prompter.wording.columns}
         if unused := [argument for argument in self.arguments if argument not in used]:
             raise JobError(
                 f"The prompt of `{name}` does not use `{unused[0]}`. Remove it from the arguments."
             )
         local = ["A SQL function runs in this process, so `cluster` has no effect."] if job.cluster else []
-        for note in [*advice(job, self._asks), *local]:
+        for note in [*advice(job, self._prompters), *local]:
             log.warning("%s: %s", name, note)
 
     def __call__(self, *columns: pa.ChunkedArray) -> pa.Array:
         rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
-        answers = self.answerer.answer((ask, row) for row in rows for ask in self._asks)
-        stored = {name: [getattr(answer, name) for answer in answers] for name in _STORED.names}
-        arrays = self._columns.arrays(pa.RecordBatch.from_pydict(stored, _STORED))
+        answers = self.lookup.answer((prompter, row) for row in rows for prompter in self._prompters)
+        arrays = self._columns.arrays(as_batch(answers))
         by_name = {field.name: array for field, array in zip(self._columns.fields, arrays, strict=True)}
         return pa.StructArray.from_arrays(
             [by_name[field.name] for field in self.type],

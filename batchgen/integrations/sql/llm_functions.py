@@ -11,10 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.integrations.sql.answering import Answerer, unanswered
+from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.chunks import read_rows
+from batchgen.integrations.sql.lookup import AnswerLookup, unanswered
 from batchgen.job.spec import INHERITED, Job, Origin
-from batchgen.questions.binding import Ask, Row, bind, load_formats
+from batchgen.questions.binding import bind, load_formats
+from batchgen.questions.prompter import Prompter, Row
 from batchgen.store.answers import StoredAnswer
 from batchgen.text.suggestions import suggest
 
@@ -32,15 +34,15 @@ _NULL = unanswered("an argument is NULL", "skipped")
 class LlmFunctions:
     """Each list of labels and each schema makes a small job, so its answers are those of `batchgen run`."""
 
-    def __init__(self, keys: Mapping[str, Any]) -> None:
+    def __init__(self, keys: Mapping[str, Any], threads: AnsweringThreads) -> None:
         if unknown := [key for key in keys if key not in KEYS]:
             hint = suggest(unknown[0], KEYS, "keys")
             raise JobError(f"llm_choice, llm_bool and llm_json take no `{unknown[0]}`. {hint}")
         self._keys = {key: value for key, value in keys.items() if value is not None}
         self._keys["prompt"] = "{{ prompt }}"
         self._origin = Origin()
-        self.answerer = Answerer(Job.parse(self._keys, self._origin))
-        self._ask = lru_cache(_REMEMBERED_FORMS)(self._make_ask)
+        self.lookup = AnswerLookup(Job.parse(self._keys, self._origin), threads)
+        self._prompter = lru_cache(_REMEMBERED_FORMS)(self._make_prompter)
         self._warned = "", 0.0
 
     def choice(self, prompt: pa.ChunkedArray, labels: pa.ChunkedArray) -> pa.Array:
@@ -56,23 +58,23 @@ class LlmFunctions:
         return pa.array(answers, pa.string()).cast(pa.json_())
 
     def _answer(self, name: str, form: str, rows: Sequence[tuple[Any, ...]]) -> list[str | None]:
-        asks: dict[str, Ask | StoredAnswer] = {}  # a chunk may hold more forms than are remembered
+        prompters: dict[str, Prompter | StoredAnswer] = {}  # a chunk may hold more forms than are remembered
 
-        def slot(prompt: object, value: object) -> tuple[Ask, Row] | StoredAnswer:
+        def slot(prompt: object, value: object) -> tuple[Prompter, Row] | StoredAnswer:
             if prompt is None or value is None:
                 return _NULL
             text = value if isinstance(value, str) else json.dumps(value, default=_plain)
-            ask = asks[text] = asks.get(text) or self._ask(form, text)
-            return ask if isinstance(ask, StoredAnswer) else (ask, {"prompt": prompt})
+            prompter = prompters[text] = prompters.get(text) or self._prompter(form, text)
+            return prompter if isinstance(prompter, StoredAnswer) else (prompter, {"prompt": prompt})
 
-        answers = self.answerer.answer(slot(*row) for row in rows)
+        answers = self.lookup.answer(slot(*row) for row in rows)
         self._warn(name, answers)
         return [answer.text for answer in answers]
 
-    def _make_ask(self, form: str, text: str) -> Ask | StoredAnswer:
+    def _make_prompter(self, form: str, text: str) -> Prompter | StoredAnswer:
         try:
             job = Job.parse(self._keys | {form: _read_form(form, text)}, self._origin)
-            return bind(job, self.answerer.model, load_formats(job), _TABLE)[0]
+            return bind(job, self.lookup.model, load_formats(job), _TABLE)[0]
         except JobError as error:
             return unanswered(str(error).removeprefix(f"{self._origin.where(())}: "))
 

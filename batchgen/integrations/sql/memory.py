@@ -28,7 +28,7 @@ class Memory:
     def add(self, answers: Iterable[StoredAnswer]) -> None:
         with self._lock:
             for answer in answers:
-                if not answer.passing and answer.key not in self._answers:
+                if not answer.transient and answer.key not in self._answers:
                     self._answers[answer.key] = answer
                     self._bytes += _size(answer)
             while self._bytes > MEMORY_BYTES:

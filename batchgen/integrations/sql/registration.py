@@ -15,12 +15,15 @@ from duckdb.sqltypes import BOOLEAN, VARCHAR, DuckDBPyType
 
 from batchgen.errors import JobError
 from batchgen.integrations.sql.activity import Activity
+from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.job_function import JobFunction
 from batchgen.integrations.sql.llm_functions import LlmFunctions
 from batchgen.job.file import load_job
 from batchgen.job.spec import Job
 
 log = logging.getLogger(__name__)
+
+_threads = AnsweringThreads()  # of every function that this module has put into a connection
 
 
 def register(
@@ -43,10 +46,10 @@ def register(
     """
     if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
         raise JobError(f"{name!r} cannot name a SQL function. Use letters, digits and underscores.")
-    function = JobFunction(name, load_job(job, settings=settings, params=params), args)
+    function = JobFunction(name, load_job(job, settings=settings, params=params), args, _threads)
     result = con.from_arrow(pa.schema([("result", function.type)]).empty_table()).types[0]
     _create(con, name, function, len(function.arguments), result)
-    return function.answerer.activity
+    return function.lookup.activity
 
 
 def register_llm(
@@ -57,11 +60,11 @@ def register_llm(
     The keywords are a job's `system`, `chat`, `max_tokens`, `thinking`, `temperature`, `top_p`, `top_k`,
     `seed`, `on_overflow`, `state` and `engine`. A row that fails gives NULL, and a warning is logged.
     """
-    functions = LlmFunctions({"model": model, **keys})
+    functions = LlmFunctions({"model": model, **keys}, _threads)
     _create(con, "llm_choice", functions.choice, 2, VARCHAR)
     _create(con, "llm_bool", functions.boolean, 1, BOOLEAN)
     _create(con, "llm_json", functions.json, 2, con.sqltype("JSON"))
-    return functions.answerer.activity
+    return functions.lookup.activity
 
 
 def _create(

@@ -16,6 +16,7 @@ from batchgen.errors import JobError
 from batchgen.io.disk import replacing, writing
 from batchgen.io.duck import Session, connect
 from batchgen.io.remote import is_remote
+from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import STATUSES
 from batchgen.pipeline.history import History
@@ -50,7 +51,7 @@ def write_report(job: Job, path: Path | None = None, gold: GoldOptions | None = 
     """By default the page goes beside the output."""
     if path is not None and path.suffix.lower() not in (".html", ".htm"):
         raise JobError(f"--html: {path} should end in .html.")
-    with inspect_workspace(job) as work, connect(work.scratch) as db:
+    with inspect_workspace(job) as work, connect(work.state.scratch) as db:
         figures = _gather(db, Output(work), gold or GoldOptions())
         path = (path or _beside_output(work)).expanduser().absolute()
     page = _render(figures).encode()
@@ -76,12 +77,13 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
     confusions = [(name, each) for name, field in scores.items() for each in field.confusions]
     return {
         "job": work.job.name,
-        "place": work.places.output.path or f"{work.places.output.table} in {work.places.output.database}",
+        "place": Locations.of(work.job).output.path
+        or f"{Locations.of(work.job).output.table} in {Locations.of(work.job).output.database}",
         "metadata": {"model": work.job.model.name, "limit": None, "written": ""} | output.metadata,
         "key": output.key,
         "rows": count,
         "statuses": [Bar(status, statuses.get(status, 0), status) for status in STATUSES],
-        "effort": effort(History(work.store, work.sink).runs_behind(output.metadata.get("run"))),
+        "effort": effort(History(work.state.store, work.tables.sink).runs_behind(output.metadata.get("run"))),
         "evaluation": evaluation,
         "confusions": sorted(confusions, key=lambda pair: -pair[1].count)[:_CONFUSIONS],
         "distributions": list(islice(spreads, MOST_FIELDS + 1)),
@@ -116,7 +118,7 @@ def _shortened(errors: pa.Array) -> pa.Array:
 
 
 def _beside_output(work: Workspace) -> Path:
-    spec = work.places.output
+    spec = Locations.of(work.job).output
     if spec.path is not None and is_remote(spec.path):
         return Path(f"{work.job.name}.report.html")
     place = work.job.base / Path(spec.path or spec.database or "").expanduser()

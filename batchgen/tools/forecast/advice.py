@@ -2,32 +2,34 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from batchgen.answering.local import Prompt
+from batchgen.answering.answerer import Prompt
 from batchgen.pipeline.workspace import Workspace
 from batchgen.prompts.ordering import Part, Sharing
 from batchgen.prompts.template import RowTemplate
-from batchgen.questions.binding import Ask
+from batchgen.questions.prompter import Prompter
 
 _WORTH_REORDERING = 0.05  # of the tokens to compute
 _WORTH_MOVING = 0.25  # more, since an instruction at the end may be there for the answers' sake
 _LEAST_ENDING_TOKENS = 30
 
 
-def hidden_labels(asks: Sequence[Ask], prompts: Iterable[Prompt], *, has_system: bool) -> Iterator[str]:
+def hidden_labels(
+    prompters: Sequence[Prompter], prompts: Iterable[Prompt], *, has_system: bool
+) -> Iterator[str]:
     """A model that has not seen the labels starts a word of its own, and is forced into a label like it."""
-    unchecked = {ask.question: ask for ask in asks if ask.question.format.labels}
+    unchecked = {prompter.question: prompter for prompter in prompters if prompter.question.format.labels}
     for prompt in prompts:
         if not unchecked:
             return
-        if prompt.failed or (ask := unchecked.pop(prompt.question, None)) is None:
+        if (prompter := unchecked.pop(prompt.question, None)) is None:
             continue
-        turns = [prompt.text, *(message["content"] for message in ask.question.preamble.messages())]
+        turns = [prompt.text, *(message["content"] for message in prompter.question.preamble.messages())]
         shown = " ".join(turns).casefold()
-        if hidden := [label for label in ask.question.format.labels if label.casefold() not in shown]:
+        if hidden := [label for label in prompter.question.format.labels if label.casefold() not in shown]:
             labels = _listed(hidden[:5]) + (f" and {len(hidden) - 5} more" if len(hidden) > 5 else "")
-            default = has_system and ask.question.preamble.chat
+            default = has_system and prompter.question.preamble.chat
             yield (
-                f"{_about(ask.name)}The prompt never shows the label{'s' * (len(hidden) > 1)} {labels}, "
+                f"{_about(prompter.name)}The prompt never shows the label{'s' * (len(hidden) > 1)} {labels}, "
                 "so the model cannot know what to choose from. List the labels in the prompt"
                 f"{', or remove `system` to get the default one, which does' * default}."
             )
@@ -37,11 +39,11 @@ def wasted_sharing(work: Workspace, rows: int, prompts: int, unique_tokens: int)
     """`rows` are the input's, and `unique_tokens` what its distinct `prompts` cost as the job stands."""
 
     def count(texts: Sequence[str]) -> int:
-        return sum(map(len, work.model.tokenizer.encode(texts)))
+        return sum(map(len, work.state.model.tokenizer.encode(texts)))
 
-    for name, template in _leading_templates(work.asks):
+    for name, template in _leading_templates(work.prompters):
         if len(columns := template.printed) > 1:
-            sharing = Sharing(work.source, [Part(column, (column,)) for column in columns], count)
+            sharing = Sharing(work.tables.source, [Part(column, (column,)) for column in columns], count)
             best = sharing.best()
             saved = round(sharing.saved(best) - sharing.saved(tuple(range(len(columns)))))
             if saved > _WORTH_REORDERING * unique_tokens * sharing.rows / max(rows, 1):
@@ -49,7 +51,7 @@ def wasted_sharing(work: Workspace, rows: int, prompts: int, unique_tokens: int)
                 yield _about(name) + _reorder(template, [columns[index] for index in best], amount)
         ending = count([template.ending]) if columns else 0
         if ending >= _LEAST_ENDING_TOKENS:
-            saved = ending * (prompts // len(work.asks) - 1)
+            saved = ending * (prompts // len(work.prompters) - 1)
             if saved > _WORTH_MOVING * unique_tokens:
                 yield (
                     f"{_about(name)}The prompt ends with {ending:,} tokens of fixed text, which are computed "
@@ -58,11 +60,15 @@ def wasted_sharing(work: Workspace, rows: int, prompts: int, unique_tokens: int)
                 )
 
 
-def _leading_templates(asks: Sequence[Ask]) -> list[tuple[str | None, RowTemplate]]:
+def _leading_templates(prompters: Sequence[Prompter]) -> list[tuple[str | None, RowTemplate]]:
     """Those in which a row's prompt first differs from the others."""
-    if (shared := asks[0].wording.shared) and shared.printed:
+    if (shared := prompters[0].wording.shared) and shared.printed:
         return [(None, shared)]
-    return [(ask.name, ask.wording.own) for ask in asks if ask.wording.own and not ask.wording.messages]
+    return [
+        (prompter.name, prompter.wording.own)
+        for prompter in prompters
+        if prompter.wording.own and not prompter.wording.messages
+    ]
 
 
 def _reorder(template: RowTemplate, best: Sequence[str], amount: str) -> str:

@@ -4,19 +4,16 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from batchgen.answering.engines import EngineStarter, start_local_engine
+from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.pages import common_length
 from batchgen.errors import BatchgenError
 from batchgen.job.spec import Job
-from batchgen.pipeline.planner import schedule
+from batchgen.pipeline.answerers import check_answerer, on_this_machine
+from batchgen.pipeline.planner import Planner
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
-from batchgen.questions.binding import Ask
+from batchgen.questions.prompter import Prompter
 from batchgen.store.worksheet import Worksheet
 from batchgen.tools.forecast import timing
 from batchgen.tools.forecast.advice import hidden_labels, wasted_sharing
@@ -25,7 +22,6 @@ from batchgen.tools.forecast.tokens import count_tokens
 
 log = logging.getLogger(__name__)
 
-_NAMED_PROBLEMS = 3
 _SHOWN_CHARACTERS = 60
 _PROGRESS_SECONDS = 10.0
 
@@ -89,15 +85,16 @@ def make_plan(
     *,
     limit: int | None = None,
     estimate: bool = False,
-    start_engine: EngineStarter = start_local_engine,
+    start_engine: EngineStarter = PROCESS_ENGINES,
 ) -> Plan:
     """Loads weights only to `estimate`, and never changes the state."""
     with inspect_workspace(job, limit=limit) as work:
         _check(work)
-        asks, samples, started = work.asks, job.samples or 1, time.monotonic()
-        with _WatchedSheet(work.scratch, len(asks) * samples) as sheet:
-            scheduled = schedule(job, asks, work.source, sheet, work.store, on_rows=_progress())
-            counts, common = scheduled.counts, scheduled.demand.shared
+        prompters, samples, started = work.prompters, job.samples or 1, time.monotonic()
+        with Worksheet(work.state.scratch) as sheet:
+            planner = Planner(sheet, work.state)
+            scheduled = work.schedule(planner, _progress())
+            counts, outcomes, common = scheduled.counts, planner.outcomes, scheduled.demand.shared
             found = survey(scheduled.distinct())
             planning_seconds = time.monotonic() - started
             tokens = count_tokens(scheduled.distinct(), found, common)
@@ -106,9 +103,9 @@ def make_plan(
                 left = survey(scheduled.pending())
                 left_tokens = count_tokens(scheduled.pending(), left, common)
 
-            rows = counts.slots // len(asks)
+            rows = scheduled.rows
             advice = [
-                *hidden_labels(asks, scheduled.distinct(), has_system=job.system is not None),
+                *hidden_labels(prompters, scheduled.distinct(), has_system=job.system is not None),
                 *wasted_sharing(work, rows // samples, found.prompts, tokens.unique),
             ]
             for note in advice:
@@ -117,61 +114,39 @@ def make_plan(
             if estimate:
                 log.info("Timing a sample. This takes about %d seconds.", timing.SAMPLE_SECONDS)
                 predicted = timing.estimate(
-                    job, scheduled, left.prompts, left_tokens, planning_seconds, start_engine
+                    work, scheduled, left.prompts, left_tokens, planning_seconds, start_engine
                 )
         return Plan(
             rows=rows,
             distinct_prompts=found.prompts,
-            duplicates=counts.keyed - sheet.failing - found.prompts,
+            duplicates=counts.keyed - outcomes["failed"] - outcomes["too long"] - found.prompts,
             stored_prompts=found.prompts - left.prompts,
             pending_prompts=left.prompts,
             skipped=counts.slots - counts.keyed,
-            too_long=scheduled.too_long,
-            cut=sheet.cut,
-            unrenderable=sheet.failing - scheduled.too_long,
-            problems=[f"row {row:,}: {reason}" for row, reason in sheet.problems.items()],
+            too_long=outcomes["too long"],
+            cut=outcomes["cut"],
+            unrenderable=outcomes["failed"],
+            problems=[f"row {row:,}: {reason}" for row, reason in planner.problems.items()],
             prompt_tokens=tokens.total,
             unique_prompt_tokens=tokens.unique,
             pending_prompt_tokens=left_tokens.unique,
             sampled_prompts=tokens.sample,
             common_prefix_tokens=common,
-            prefix_groups=_in_tokens(found.groups, asks[0]),
+            prefix_groups=_in_tokens(found.groups, prompters[0]),
             advice=advice,
-            max_tokens={ask.name or "answer": ask.question.constraint.max_tokens for ask in asks},
-            columns={field.name: str(field.type) for field in work.assembly.schema},
-            output=work.sink.name,
-            state=str(work.store.folder),
+            max_tokens={prompter.name or "answer": prompter.question.max_tokens for prompter in prompters},
+            columns={field.name: str(field.type) for field in work.tables.assembly.schema},
+            output=work.tables.sink.name,
+            state=str(work.state.store.folder),
             estimate=predicted,
         )
 
 
-class _WatchedSheet(Worksheet):
-    """Notes the slots that will fail or be cut, as they are added."""
-
-    def __init__(self, scratch: Path, slots_per_row: int) -> None:
-        super().__init__(scratch)
-        self.failing = self.cut = 0
-        self.problems: dict[int, str] = {}  # by row number
-        self._slots_per_row = slots_per_row
-        self._seen = 0
-
-    def add(self, batch: pa.RecordBatch) -> None:
-        super().add(batch)
-        failing = pc.less(batch["question"], 0)
-        cut = pc.equal(batch["status"], "truncated").fill_null(False)
-        self.failing, self.cut = self.failing + failing.true_count, self.cut + cut.true_count
-        for slot in pc.indices_nonzero(pc.or_(failing, cut)).to_pylist():
-            if len(self.problems) == _NAMED_PROBLEMS:
-                break
-            reason = batch["error"][slot].as_py() or batch["text"][slot].as_py()
-            self.problems.setdefault((self._seen + slot) // self._slots_per_row + 1, reason)
-        self._seen += batch.num_rows
-
-
 def _check(work: Workspace) -> None:
-    work.check()
+    check_answerer(on_this_machine(work.job))
+    schema = work.check()
     try:
-        work.sink.check(work.assembly.schema)
+        work.tables.sink.check(schema)
     except BatchgenError as error:  # the run may well be on another machine, or be given `--output`
         log.warning("A run could not write its output: %s", error)
 
@@ -189,8 +164,8 @@ def _progress() -> Callable[[int], None]:
     return count
 
 
-def _in_tokens(groups: list[Group], ask: Ask) -> list[PrefixGroup]:
-    tokenizer, found = ask.question.model.tokenizer, []
+def _in_tokens(groups: list[Group], prompter: Prompter) -> list[PrefixGroup]:
+    tokenizer, found = prompter.question.model.tokenizer, []
     for group in groups:
         whole, before = tokenizer.encode([group.prefix, group.prefix[: group.inherited]])
         # A larger group may share the first few letters, so the shown text goes back to its line's start.

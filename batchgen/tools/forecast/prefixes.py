@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from batchgen.answering.local import Prompt
+from batchgen.answering.answerer import Prompt
 
 _GROUPS = 5
 # Any two texts may start with the same few words. That is no group worth naming.
@@ -27,12 +27,11 @@ class Survey:
 
 
 def with_overlap(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, int]]:
-    """Each prompt that can be asked, and how many characters it shares with the one before."""
+    """Each prompt, and how many characters it shares with the one before."""
     previous = ""
     for prompt in prompts:
-        if not prompt.failed:
-            yield prompt, _common_characters(previous, prompt.text)
-            previous = prompt.text
+        yield prompt, _common_characters(previous, prompt.text)
+        previous = prompt.text
 
 
 def survey(prompts: Iterable[Prompt]) -> Survey:

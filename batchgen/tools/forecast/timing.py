@@ -3,13 +3,15 @@
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from batchgen.answering.engines import EngineStarter, RequestEngine
-from batchgen.answering.local import Generation, Prompt
-from batchgen.job.spec import Job
+from batchgen.answering.answerer import Answerer, Prompt, answer_all
+from batchgen.answering.engines import EngineStarter
+from batchgen.engine.settings import EngineSettings
+from batchgen.pipeline.answerers import on_this_machine, open_answerer
 from batchgen.pipeline.planner import Schedule
-from batchgen.summary import Usage
+from batchgen.pipeline.workspace import Workspace
+from batchgen.summary import Summary, Usage
 from batchgen.tools.forecast.prefixes import with_overlap
 from batchgen.tools.forecast.tokens import Tokens
 
@@ -36,23 +38,22 @@ class _Timing:
     """What some rounds of prompts took. Each step is its tokens and its seconds."""
 
     prompts: int = 0
-    usage: Usage = field(default_factory=Usage)
     steps: list[tuple[int, float]] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
         return sum(seconds for _, seconds in self.steps)
 
-    def run(self, engine: RequestEngine, prompts: Sequence[Prompt]) -> None:
+    def run(self, answerer: Answerer, usage: Usage, prompts: Sequence[Prompt]) -> None:
         self.prompts += len(prompts)
-        mark, computed = time.monotonic(), self.usage.computed_tokens
-        for _ in Generation(lambda: engine, self.usage).steps(prompts):
-            self.steps.append((self.usage.computed_tokens - computed, time.monotonic() - mark))
-            mark, computed = time.monotonic(), self.usage.computed_tokens
+        mark, computed = time.monotonic(), usage.computed_tokens
+        for _ in answer_all(answerer, prompts):
+            self.steps.append((usage.computed_tokens - computed, time.monotonic() - mark))
+            mark, computed = time.monotonic(), usage.computed_tokens
 
 
 def estimate(
-    job: Job,
+    work: Workspace,
     schedule: Schedule,
     pending: int,
     tokens: Tokens,
@@ -62,30 +63,34 @@ def estimate(
     """`tokens` are those of the `pending` prompts. The sample's answers are thrown away."""
     if not pending:
         return Estimate(round(planning_seconds, 1), 0.0, 0, 0.0, None)
-    started = time.monotonic()
-    engine = start_engine(schedule.asks[0].question.model, job.model.precision, job.engine, schedule.demand)
-    load_seconds = time.monotonic() - started
-
-    runs = _random_runs(schedule.pending(), pending)
+    job, usage, runs = on_this_machine(work.job), Summary(), _random_runs(schedule.pending(), pending)
     # The first round pays for the shared prefix and for cold caches, which a long run pays only once.
-    warm_up, timing = _Timing(), _Timing()
-    warm_up.run(engine, runs.pop())
-    size = _SHORTEST_RUN
-    while runs and timing.seconds < SAMPLE_SECONDS * 0.7:
-        if timing.prompts:
-            affordable = (SAMPLE_SECONDS - timing.seconds) * timing.prompts / timing.seconds
-            size = int(min(affordable, _GROWTH * timing.prompts))
-        timing.run(engine, _take(runs, size))
+    warm_up, timing, size = _Timing(), _Timing(), _SHORTEST_RUN
+    with open_answerer(job, work.state.model, schedule.demand, usage, start_engine) as answerer:
+        warm_up.run(answerer, usage, runs.pop())
+        warm_up.steps[0] = warm_up.steps[0][0], warm_up.steps[0][1] - usage.load_seconds
+        before = replace(usage) if runs else Usage()
+        while runs and timing.seconds < SAMPLE_SECONDS * 0.7:
+            if timing.prompts:
+                affordable = (SAMPLE_SECONDS - timing.seconds) * timing.prompts / timing.seconds
+                size = int(min(affordable, _GROWTH * timing.prompts))
+            timing.run(answerer, usage, _take(runs, size))
 
     timing = timing if timing.prompts else warm_up
     prompt_tokens = tokens.unique if job.engine.share_prefixes else tokens.total
-    seconds = planning_seconds + _extrapolate(timing, pending, prompt_tokens, job)
+    seconds = planning_seconds + _extrapolate(timing, usage.since(before), pending, prompt_tokens, job.engine)
     return Estimate(
-        round(seconds, 1), round(load_seconds, 1), timing.prompts, round(timing.seconds, 1), engine.kernels
+        round(seconds, 1),
+        round(usage.load_seconds, 1),
+        timing.prompts,
+        round(timing.seconds, 1),
+        usage.kernels,
     )
 
 
-def _extrapolate(timing: _Timing, prompts: int, prompt_tokens: int, job: Job) -> float:
+def _extrapolate(
+    timing: _Timing, usage: Usage, prompts: int, prompt_tokens: int, limits: EngineSettings
+) -> float:
     """Time is a cost for each step and one for each token.
 
     Each round of a sample ends in nearly empty steps, of which a long run has few. Those steps also show
@@ -99,7 +104,6 @@ def _extrapolate(timing: _Timing, prompts: int, prompt_tokens: int, job: Job) ->
     per_step = max(0.0, min(seconds - count * rough for count, seconds in smallest))
     per_token = max(timing.seconds - per_step * len(timing.steps), timing.seconds / 4) / sampled
 
-    usage, limits = timing.usage, job.engine
     beyond_prompt = max(0, sampled - usage.prompt_tokens + usage.shared_tokens) / timing.prompts
     choices = (usage.output_tokens - usage.forced_tokens - usage.accepted_tokens) / timing.prompts
     tokens = prompt_tokens + beyond_prompt * prompts

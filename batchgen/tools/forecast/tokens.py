@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from batchgen.answering.local import Prompt, tokenize
+from batchgen.answering.answerer import Prompt
+from batchgen.answering.local import tokenize
 from batchgen.engine.pages import common_length
 from batchgen.tools.forecast.prefixes import Survey, with_overlap
 
@@ -39,7 +40,7 @@ def _count_all(prompts: Iterable[Prompt], common: int) -> Tokens:
     total = unique = 0
     recent: list[list[int]] = []
     arrivals: deque[list[int]] = deque()
-    for _, whole in tokenize(prompt for prompt in prompts if not prompt.failed):
+    for _, whole in tokenize(prompts):
         tokens = whole[common:]
         # Text order is not quite token order, so the best match is sought among the last few thousand.
         place = bisect_left(recent, tokens)

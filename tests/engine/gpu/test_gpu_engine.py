@@ -34,7 +34,7 @@ no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has 
 
 @pytest.fixture(autouse=True)
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(engines, "_loaded", {})
+    monkeypatch.setattr(engines.PROCESS_ENGINES, "_loaded", {})
 
 
 @pytest.fixture

@@ -35,11 +35,11 @@ def test_shards_give_the_unsharded_logits(tmp_path, family, size):
 
 
 def test_a_job_survives_a_dead_shard_by_running_again(project, monkeypatch):
-    monkeypatch.setattr(engines, "_loaded", {})
+    monkeypatch.setattr(engines.PROCESS_ENGINES, "_loaded", {})
     project.job(model={"name": project.keys["model"], "dtype": "float32"}).rows(["heron", "moss"]).run(None)
     expected = project.table()
     project.job(engine={"tensor_parallel": 2, "device": "cpu"}).run(None, fresh=True)
-    [model] = engines._loaded.values()
+    [model] = engines.PROCESS_ENGINES._loaded.values()
     model.followers[0].kill()
     with pytest.raises(BatchgenError, match="a shard of the model failed"):
         project.run(None, fresh=True)

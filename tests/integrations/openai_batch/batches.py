@@ -6,7 +6,7 @@ from openai.types import BatchError, ErrorObject
 from openai.types.chat import ChatCompletion
 
 from batchgen.integrations.openai_batch.run import BatchFiles, run_batch
-from batchgen.pipeline.runner import Options
+from batchgen.pipeline.progress import Options
 from batchgen.summary import Summary
 from tests.support.jobs import batchgen
 from tests.support.scripted import Replier, last_user_turn

@@ -1,9 +1,8 @@
-from weakref import WeakValueDictionary
-
 import duckdb
 import pytest
 
-from batchgen.integrations.sql import engine_thread as worker
+from batchgen.integrations.sql import registration
+from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from tests.support.jobs import echo
 from tests.support.scripted import Replier
 
@@ -18,13 +17,15 @@ class Recorder(Replier):
 
 @pytest.fixture(autouse=True)
 def own_engines(monkeypatch):
-    monkeypatch.setattr(worker, "_workers", WeakValueDictionary())
+    monkeypatch.setattr(registration, "_threads", AnsweringThreads())
 
 
 @pytest.fixture
 def model(monkeypatch):
+    """Set `start` to change how its engine starts."""
     scripted = Recorder(echo)
-    monkeypatch.setattr(worker, "start_local_engine", scripted)
+    scripted.start = scripted
+    monkeypatch.setattr(registration, "_threads", AnsweringThreads(lambda *given: scripted.start(*given)))
     return scripted
 
 

@@ -10,7 +10,6 @@ from click.testing import CliRunner
 
 from batchgen.cli import main
 from batchgen.errors import Unfinished
-from batchgen.integrations.sql import engine_thread as worker
 from batchgen.store.answers import AnswerStore
 from tests.support.jobs import BATCHGEN, obj
 from tests.support.scripted import last_user_turn
@@ -114,11 +113,11 @@ def test_mistakes_are_named_before_the_model_runs(sql, model, arguments, message
     assert model.starts == 0
 
 
-def test_a_failure_inside_a_function_keeps_its_words_and_exit_code(sql, monkeypatch):
+def test_a_failure_inside_a_function_keeps_its_words_and_exit_code(sql, model):
     def start(*arguments):
         raise Unfinished("The download was cut off.")
 
-    monkeypatch.setattr(worker, "start_local_engine", start)
+    model.start = start
     result = sql(QUERY, *JOB)
     assert (result.exit_code, result.stderr) == (75, "Warning: The download was cut off.\n")
 

@@ -7,7 +7,6 @@ import pytest
 
 import batchgen
 from batchgen import JobError
-from batchgen.integrations.sql import engine_thread as worker
 from batchgen.integrations.sql import memory
 from tests.support.jobs import obj
 from tests.support.scripted import last_user_turn
@@ -214,15 +213,15 @@ def test_without_a_state_nothing_is_written(con, model, project):
     assert [path.name for path in project.folder.iterdir()] == ["job.yaml"]
 
 
-def test_an_engine_that_cannot_start_fails_the_query_and_is_tried_again(con, model, project, monkeypatch):
+def test_an_engine_that_cannot_start_fails_the_query_and_is_tried_again(con, model, project):
     def broken(*arguments):
         raise batchgen.BatchgenError("the weights cannot be read")
 
     batchgen.register(con, "f", project.file)
-    monkeypatch.setattr(worker, "start_local_engine", broken)
+    model.start = broken
     with pytest.raises(duckdb.Error, match="the weights cannot be read"):
         said(con, ["a"])
-    monkeypatch.setattr(worker, "start_local_engine", model)
+    model.start = model
     assert said(con, ["a"]) == ["a"]
 
 

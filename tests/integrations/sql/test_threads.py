@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchgen
-from batchgen.integrations.sql import engine_thread as worker
 from batchgen.store.answers import AnswerStore
 from tests.support.jobs import echo
 
@@ -32,7 +31,7 @@ def test_duckdbs_threads_share_one_engine_and_each_prompt(con, model, project, m
             overlap.set()
 
     activity.watch = watch
-    monkeypatch.setattr(worker, "start_local_engine", lambda *given: overlap.wait(PATIENCE) and model(*given))
+    model.start = lambda *given: overlap.wait(PATIENCE) and model(*given)
 
     rows = con.sql(f"SELECT f(text).said FROM '{project.folder}/part-*.parquet'").fetchall()
 

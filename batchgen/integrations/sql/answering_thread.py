@@ -1,27 +1,27 @@
-"""One engine on a thread of its own, which batches the prompts of every DuckDB thread together.
+"""One Answerer on a thread of its own, which batches the prompts of every DuckDB thread together.
 
 Callers only wait, so they can stop at once, even while the weights load or a long step runs.
 """
 
 import threading
-import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from weakref import WeakValueDictionary
 
-from batchgen.answering.engines import RequestEngine, start_local_engine
-from batchgen.answering.local import Answered, Generation, Prompt
+from batchgen.answering.answerer import Answered, Prompt, windows
+from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.settings import Demand
 from batchgen.integrations.sql.activity import Activity
 from batchgen.integrations.sql.memory import Memory
 from batchgen.job.spec import Job
 from batchgen.model.language_model import LanguageModel
+from batchgen.pipeline.answerers import on_this_machine, open_answerer
 from batchgen.store.answers import StoredAnswer
-from batchgen.summary import Usage
+from batchgen.summary import Summary
 
 
 @dataclass(eq=False)
@@ -46,26 +46,17 @@ class Order:
         return self.answers[count:]
 
 
-@dataclass(eq=False)
-class _Feed:
-    """The prompts that an order brought to the engine."""
-
-    order: Order
-    steps: Iterator[list[Answered]]
-    unanswered: int
-
-
-class Worker:
-    def __init__(self, model: LanguageModel, job: Job) -> None:
-        def start() -> RequestEngine:
-            demand = Demand.unplanned(model.config.context_length)
-            return start_local_engine(model, job.model.precision, job.engine, demand)
-
-        self._generation = Generation(start, Usage())
+class AnsweringThread:
+    def __init__(self, job: Job, model: LanguageModel, start_engine: EngineStarter) -> None:
+        self._summary = Summary()
+        self._lifetime = ExitStack()
+        demand = Demand.unplanned(model.config.context_length)
+        opened = open_answerer(on_this_machine(job), model, demand, self._summary, start_engine)
+        self._answerer = self._lifetime.enter_context(opened)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="batchgen-engine")
         self._lock = threading.Lock()
-        self._feeds: deque[_Feed] = deque()
-        self._waiting: dict[bytes, tuple[_Feed, list[Order]]] = {}
+        self._unsubmitted: deque[deque[list[Prompt]]] = deque()  # each order's windows
+        self._waiting: dict[bytes, list[Order]] = {}  # the first order is the one that brought the prompt
         self._left_part_way = False
         self._busy = False
 
@@ -74,17 +65,14 @@ class Worker:
         with self._lock:
             # Another call may have finished some since the caller looked.
             known = order.memory.lookup(prompt.key for prompt in prompts)
-            new = [
-                prompt for prompt in prompts if prompt.key not in known and prompt.key not in self._waiting
-            ]
-            feed = _Feed(order, self._generation.steps(new), len(new))
+            new = [each for each in prompts if each.key not in known and each.key not in self._waiting]
             for prompt in prompts:
                 if prompt.key in known:
                     order.put(known[prompt.key])
                 else:
-                    self._waiting.setdefault(prompt.key, (feed, []))[1].append(order)
+                    self._waiting.setdefault(prompt.key, []).append(order)
             if new:
-                self._feeds.append(feed)
+                self._unsubmitted.append(deque(windows(new)))
                 if not self._busy:
                     self._thread.submit(self._work)
                     self._busy = True
@@ -92,50 +80,56 @@ class Worker:
     def stop(self, reason: BaseException) -> None:
         """Ends every order: DuckDB does not say which calls belong to the query that is stopping."""
         with self._lock:
-            for order in {order for _, orders in self._waiting.values() for order in orders}:
+            for order in {order for orders in self._waiting.values() for order in orders}:
                 order.failure = reason
             self._left_part_way |= bool(self._waiting)
             self._waiting.clear()
-            self._feeds.clear()
+            self._unsubmitted.clear()
 
     def _work(self) -> None:
-        while feed := self._next_feed():
+        while (window := self._next_window()) is not None:
             try:
-                started = time.monotonic()
-                assert self._generation.engine
-                feed.order.activity.load_seconds += time.monotonic() - started
-                self._deliver(next(feed.steps))
+                if window:
+                    self._answerer.submit(window)
+                else:
+                    self._deliver(self._answerer.step())
             except BaseException as error:
                 self.stop(error)
 
-    def _next_feed(self) -> _Feed | None:
-        """They take turns to top the engine up. Any feed's step advances the prompts of all."""
+    def _next_window(self) -> list[Prompt] | None:
+        """Orders take turns to top the engine up. It is empty when a step is due, and None at the end."""
         with self._lock:
             if self._left_part_way:
-                self._generation.cancel()
+                self._answerer.cancel()
                 self._left_part_way = False
-            self._busy = bool(self._feeds)
-            self._feeds.rotate(-1)
-            return self._feeds[0] if self._feeds else None
+            self._busy = bool(self._waiting)
+            if not (self._unsubmitted and self._answerer.hungry):
+                return [] if self._busy else None
+            window = (rest := self._unsubmitted.popleft()).popleft()
+            self._unsubmitted += [rest] if rest else []
+            return window
 
     def _deliver(self, finished: Sequence[Answered]) -> None:
         with self._lock:
             if self._left_part_way:  # a new order for one of these prompts will submit it again
                 return
             for each in finished:
-                feed, orders = self._waiting.pop(each.prompt.key)
-                feed.order.activity.generated += 1
-                feed.unanswered -= 1
-                if not feed.unanswered:
-                    self._feeds.remove(feed)
+                orders = self._waiting.pop(each.prompt.key)
+                orders[0].activity.generated += 1
+                orders[0].activity.load_seconds += self._summary.load_seconds
+                self._summary.load_seconds = 0.0
                 for order in orders:
                     order.memory.add([each.answer])
                     order.put(each.answer)
 
 
-# An engine sizes its cache by the free memory, so functions on one model share it while any of them lives.
-_workers: WeakValueDictionary[object, Worker] = WeakValueDictionary()
+class AnsweringThreads:
+    """An engine sizes its cache by the free memory, so functions on one model share one while any lives."""
 
+    def __init__(self, start_engine: EngineStarter = PROCESS_ENGINES) -> None:
+        self._start_engine = start_engine
+        self._threads: WeakValueDictionary[object, AnsweringThread] = WeakValueDictionary()
 
-def worker_for(model: LanguageModel, job: Job) -> Worker:
-    return _workers.setdefault((model.identity, job.model, job.engine), Worker(model, job))
+    def get(self, job: Job, model: LanguageModel) -> AnsweringThread:
+        thread = AnsweringThread(job, model, self._start_engine)
+        return self._threads.setdefault((model.identity, job.model, job.engine), thread)

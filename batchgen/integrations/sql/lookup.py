@@ -5,17 +5,18 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from batchgen.answering.local import Prompt
+from batchgen.answering.answerer import Prompt
 from batchgen.integrations.sql.activity import Activity
-from batchgen.integrations.sql.engine_thread import Order, worker_for
+from batchgen.integrations.sql.answering_thread import AnsweringThreads, Order
 from batchgen.integrations.sql.interrupts import listening
 from batchgen.integrations.sql.memory import Memory
 from batchgen.job.locations import state_folder
 from batchgen.job.spec import Job
 from batchgen.model.pinning import pin, pinned_model
+from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.calibration import calibrated
-from batchgen.questions.binding import Ask, Row
-from batchgen.questions.fitting import SKIPPED, Unfit, fit_row
+from batchgen.questions.fitting import Unfit
+from batchgen.questions.prompter import Prompter, Row
 from batchgen.store.answers import AnswerStore, StoredAnswer
 from batchgen.store.saving import Saver
 
@@ -29,32 +30,31 @@ class _Slot:
 
 
 def unanswered(reason: str, status: str = "error") -> StoredAnswer:
-    return StoredAnswer(b"", status, None, reason, (), None)
+    return StoredAnswer(bytes(16), status, None, reason, (), None)
 
 
-class Answerer:
+class AnswerLookup:
     """Any number of threads may call `answer` at once."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, threads: AnsweringThreads) -> None:
         if (job.samples or 1) > 1:
             problem = "a SQL function gives one answer a row. Remove it, or use `batchgen run`."
             raise job.error(("samples",), problem)
         folder = state_folder(job)
         self._store = AnswerStore(folder) if folder else None
         self.model = pinned_model(job, self._store)
-        with job.blame("engine", "kernels"):
-            job.engine.native_build()
+        check_answerer(on_this_machine(job))
         self.activity = Activity()
-        self.worker = worker_for(self.model, job)
+        self._thread = threads.get(job, self.model)
         self._job = job
         self._memory = Memory()
         self._lock = threading.Lock()
         self._store_checked = False
 
-    def calibrated(self, asks: Sequence[Ask]) -> list[Ask]:
+    def calibrated(self, prompters: Sequence[Prompter]) -> list[Prompter]:
         """A function never sees the whole table, so its priors must come from a run of the job."""
-        found = calibrated(self._job, asks, self._store) if self._store else list(asks)
-        if any(ask.question.needs_priors for ask in found):
+        found = calibrated(self._job, prompters, self._store) if self._store else list(prompters)
+        if any(prompter.question.needs_priors for prompter in found):
             raise self._job.error(
                 ("calibrate",),
                 "a SQL function takes its priors from the job's state, which has none yet. "
@@ -62,7 +62,7 @@ class Answerer:
             )
         return found
 
-    def answer(self, slots: Iterable[tuple[Ask, Row] | StoredAnswer]) -> list[StoredAnswer]:
+    def answer(self, slots: Iterable[tuple[Prompter, Row] | StoredAnswer]) -> list[StoredAnswer]:
         """One answer for each slot. A slot that is an answer already is passed through."""
         with listening() as check_keyboard:
 
@@ -81,20 +81,17 @@ class Answerer:
                     found |= self._generate(missing, check)
             except BaseException as error:
                 self.activity.failure = error
-                self.worker.stop(error)
+                self._thread.stop(error)
                 raise
         return [
             _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, _Slot) else slot for slot in fitted
         ]
 
-    def _fit(self, ask: Ask, row: Row) -> _Slot | StoredAnswer:
-        columns = ask.wording.columns
-        if columns and all(row[column] is None for column in columns):
-            return unanswered(SKIPPED, "skipped")
-        fitted = fit_row(ask, row, truncate=self._job.on_overflow == "truncate")
+    def _fit(self, prompter: Prompter, row: Row) -> _Slot | StoredAnswer:
+        fitted = prompter.prompt(row)
         if isinstance(fitted, Unfit):
-            return unanswered(fitted.reason)
-        return _Slot(Prompt(ask.question.key(fitted.text), ask.question, fitted.text), fitted.cut)
+            return unanswered(fitted.reason, "skipped" if fitted.kind == "skipped" else "error")
+        return _Slot(Prompt(prompter.question.key(fitted.text), prompter.question, fitted.text), fitted.cut)
 
     def _recall(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
         found = self._memory.lookup(keys)
@@ -106,7 +103,7 @@ class Answerer:
                     self._store_checked = True
                 stored = self._store.lookup(missing)
             self._memory.add(stored.values())
-            found |= {key: answer for key, answer in stored.items() if not answer.passing}
+            found |= {key: answer for key, answer in stored.items() if not answer.transient}
         return found
 
     def _generate(self, prompts: list[Prompt], check: Callable[[], None]) -> dict[bytes, StoredAnswer]:
@@ -121,14 +118,14 @@ class Answerer:
                 found.update((answer.key, answer) for answer in answers)
 
             try:
-                self.worker.place(order, prompts)
+                self._thread.place(order, prompts)
                 while len(found) < len(prompts):
                     check()
                     receive(_POLL_SECONDS)
                     if order.failure:
                         raise order.failure
             except BaseException as error:
-                self.worker.stop(error)
+                self._thread.stop(error)
                 receive(0)  # what is in memory is not looked for in the state again, so it must be saved
                 raise
         if self._store:

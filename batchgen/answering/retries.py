@@ -1,0 +1,46 @@
+"""Wraps any Answerer, and asks again after an answer that is not acceptable."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from batchgen.answering.answerer import Answered, Answerer, Prompt
+from batchgen.summary import Usage
+
+ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Retrying:
+    inner: Answerer
+    usage: Usage
+
+    @property
+    def hungry(self) -> bool:
+        return self.inner.hungry
+
+    @property
+    def busy(self) -> bool:
+        return self.inner.busy
+
+    def submit(self, prompts: Sequence[Prompt]) -> None:
+        self.inner.submit(prompts)
+
+    def step(self) -> list[Answered]:
+        finished, again = [], []
+        for answered in self.inner.step():
+            prompt, answer = answered.prompt, answered.answer
+            if not answered.retryable or prompt.wants_odds:
+                finished.append(answered)
+            elif prompt.attempt + 1 < ATTEMPTS:
+                again.append(replace(prompt, attempt=prompt.attempt + 1))
+            else:
+                error = f"{answer.error} (after {ATTEMPTS} attempts)"
+                finished.append(Answered(prompt, replace(answer, error=error)))
+        if again:
+            self.usage.retries += len(again)
+            self.usage.generated -= len(again)  # a prompt counts once, when its last attempt ends
+            self.inner.submit(again)
+        return finished
+
+    def cancel(self) -> None:
+        self.inner.cancel()

@@ -1,0 +1,42 @@
+"""A job's state as one command sees it: the stored answers that count, and the model that it is pinned to."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+from batchgen.job.spec import Job
+from batchgen.model.language_model import LanguageModel
+from batchgen.model.pinning import pin, pinned_model
+from batchgen.store.answers import AnswerStore
+
+
+class State:
+    """A `--fresh` run that was stopped has left the time at which it began, and is taken up from there."""
+
+    def __init__(
+        self, job: Job, store: AnswerStore, scratch: Path, *, fresh: bool = False, destination: str = ""
+    ) -> None:
+        self.store = store
+        self.scratch = scratch
+        self._job = job
+        self._fresh_note = f"fresh {hashlib.sha256(destination.encode()).hexdigest()[:16]}"
+        self.since: int = (store.read_note(self._fresh_note) or {}).get("since", 0)
+        self.fresh = fresh and not self.since
+
+    @cached_property
+    def model(self) -> LanguageModel:
+        return pinned_model(self._job, None if self.fresh else self.store)
+
+    def open_for_run(self) -> None:
+        self.store.verify()
+        pin(self._job, self.store, self.model)
+
+    @contextmanager
+    def until_published(self) -> Iterator[None]:
+        if self.fresh:
+            self.store.write_note(self._fresh_note, {"since": self.store.now()})
+        yield
+        if self.fresh or self.since:
+            self.store.write_note(self._fresh_note, {})

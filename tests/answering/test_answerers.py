@@ -1,0 +1,133 @@
+"""What every Answerer does. A new one joins by an entry in KINDS."""
+
+import json
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+
+from batchgen.answering.answerer import Prompt, answer_all
+from batchgen.answering.retries import ATTEMPTS
+from batchgen.engine.settings import Demand
+from batchgen.job.file import load_job
+from batchgen.model.language_model import find_model
+from batchgen.pipeline.answerers import open_answerer
+from batchgen.questions.binding import bind, load_formats
+from batchgen.summary import Summary
+from tests.cluster.support import InProcess, connected
+from tests.support.jobs import echo, obj
+from tests.support.scripted import Replier
+
+# Each kind's job keys, and what must be in place while it runs.
+KINDS = {
+    "local": ({}, lambda reply: nullcontext()),
+    "cluster": ({"cluster": {"workers": 3}}, lambda reply: connected(InProcess(), 3)),
+}
+
+
+class Asking:
+    def __init__(self, project, kind):
+        self._project = project
+        self._keys, self._surroundings = KINDS[kind]
+        self.summary, self.loads = Summary(), []
+
+    def prompts(self, texts, **keys):
+        job = load_job(self._project.keys | self._keys | keys)
+        [prompter] = bind(
+            job, find_model(job.model, job.base), load_formats(job), pa.schema({"text": "utf8"})
+        )
+        return [Prompt(prompter.question.key(text), prompter.question, text) for text in texts]
+
+    @contextmanager
+    def open(self, count, reply=echo):
+        self.engine = Replier(reply)
+        with self._surroundings(reply):
+            job = load_job(self._project.keys | self._keys)
+            model, demand = find_model(job.model, job.base), Demand(count, 256, 0)
+            with open_answerer(
+                job, model, demand, self.summary, self.engine, lambda: self.loads.append(1)
+            ) as answerer:
+                yield answerer
+
+
+@pytest.fixture(params=KINDS)
+def asking(request, project):
+    return Asking(project, request.param)
+
+
+def finished(answerer, prompts):
+    return [each for step in answer_all(answerer, prompts) for each in step]
+
+
+def said(answered):
+    return sorted(json.loads(each.answer.text)["said"] for each in answered)
+
+
+def test_nothing_starts_without_a_prompt(asking):
+    with asking.open(0) as answerer:
+        assert answerer.hungry and not answerer.busy and answerer.step() == []
+    assert not asking.engine.starts and not asking.loads
+
+
+def test_each_prompt_comes_back_once_with_its_own_answer(asking):
+    prompts = asking.prompts(sorted(f"row {number}" for number in range(300)))
+    with asking.open(len(prompts)) as answerer:
+        answered = finished(answerer, prompts)
+        assert answerer.hungry and not answerer.busy
+    assert sorted((each.prompt for each in answered), key=lambda prompt: prompt.text) == prompts
+    for each in answered:
+        assert (each.answer.key, each.answer.status) == (each.prompt.key, "ok")
+        assert json.loads(each.answer.text) == {"said": each.prompt.text}
+    summary = asking.summary
+    assert (summary.generated, summary.retries, asking.loads) == (300, 0, [1])
+    assert summary.prompt_tokens == sum(each.answer.prompt_tokens for each in answered) > 0
+
+
+def test_it_stops_being_hungry(asking):
+    prompts = asking.prompts([f"row {number}" for number in range(600)])
+    with asking.open(len(prompts)) as answerer:
+        answerer.submit(prompts)
+        assert answerer.busy and not answerer.hungry
+
+
+def test_questions_may_come_at_any_time(asking):
+    first = asking.prompts(["red", "green"])
+    second = asking.prompts(["blue"], schema=obj(said={"enum": ["blue", "grey"]}))
+    with asking.open(3) as answerer:
+        assert said(finished(answerer, first)) == ["green", "red"]
+        assert said(finished(answerer, second + first[:1])) == ["blue", "red"]
+
+
+def test_after_cancel_it_answers_only_what_comes_next(asking):
+    dropped, wanted = asking.prompts([f"row {number}" for number in range(40)]), asking.prompts(["moss"])
+    with asking.open(41) as answerer:
+        answerer.submit(dropped)
+        answerer.step()
+        answerer.cancel()
+        assert not answerer.busy
+        assert said(finished(answerer, wanted)) == ["moss"]
+
+
+def test_an_answer_that_stays_invalid_is_tried_again_and_then_an_error(asking):
+    [prompt] = asking.prompts(["x"], schema=None, regex=r"(\w)\1")
+    with asking.open(1, lambda prompt: "ab") as answerer:
+        [answered] = finished(answerer, [prompt])
+    assert replace(answered.prompt, attempt=0) == prompt
+    assert answered.answer.status == "error" and f"after {ATTEMPTS} attempts" in answered.answer.error
+    assert (asking.summary.generated, asking.summary.retries) == (1, ATTEMPTS - 1)
+
+
+def test_an_answer_that_runs_out_of_tokens_is_closed_and_marked(asking):
+    with asking.open(1) as answerer:
+        [answered] = finished(answerer, asking.prompts(["q z " * 12], max_tokens=20))
+    assert (answered.answer.status, answered.answer.filled) == ("truncated", ("said",))
+    assert answered.prompt.text.startswith(json.loads(answered.answer.text)["said"])
+
+
+def test_calibration_gets_the_odds_of_each_label(asking):
+    [prompt] = asking.prompts(["red"], schema=None, choices=["red", "green"])
+    with asking.open(1, lambda prompt: "red") as answerer:
+        [answered] = finished(answerer, [replace(prompt, wants_odds=True)])
+    labels, probabilities = answered.odds[0]
+    assert labels.endings == (b"red", b"green") and sum(probabilities.values()) == pytest.approx(1)
