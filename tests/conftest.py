@@ -14,7 +14,14 @@ if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # an idle thread must not spin on another worker's core
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other cores have workers of their own
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # where a test asks for more, an idle one must not spin
+
+
+def pytest_collection_modifyitems(items):
+    """Workers take the slow tests first, so that none is left with a long one after the others have ended."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 @pytest.fixture(scope="session", autouse=True)

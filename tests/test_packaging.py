@@ -50,10 +50,20 @@ def install_and_run(project, requirement, **environment):
     return json.loads(done.stdout)["kernels"], done.stderr
 
 
+def libraries(root):
+    return {file.name for file in root.glob("batchgen/**/*.so")}
+
+
 def test_a_wheel_built_from_the_source_archive_has_the_native_kernels(clone, project):
-    call(sys.executable, "-m", "build", "--no-isolation", cwd=clone)
+    # Optimising takes most of a build, and the checkout's own install has shown that it works.
+    compiler = project.folder / "unoptimised"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    quick = dict.fromkeys(("CC", "CXX"), str(compiler))
+    call(sys.executable, "-m", "build", "--no-isolation", cwd=clone, env=os.environ | quick)
     kernels, log = install_and_run(project, next(clone.glob("dist/*.whl")))
     assert kernels.startswith("cpu-") and "Warning" not in log
+    assert libraries(project.folder / "site") == libraries(ROOT)
 
 
 def test_a_git_url_with_no_compiler_installs_and_warns(clone, project):

@@ -55,7 +55,8 @@ RUNNABLE = {flags: [x for x in builds if x in usable_builds()] for flags, builds
 
 @pytest.mark.parametrize("flags", [flags for flags in RUNNABLE if RUNNABLE[flags]] or [""])
 def test_under_address_sanitizer(tmp_path, flags):
-    program = compiled(tmp_path, require_tool("g++"), "-O1", "-fsanitize=address", *flags.split())
+    """Unoptimised, every load and store in the source is checked, and it compiles ten times as fast."""
+    program = compiled(tmp_path, require_tool("g++"), "-O0", "-fsanitize=address", *flags.split())
     commands = {build: [program] for build in RUNNABLE.get(flags, ["baseline"])}
     run_kernel_tests(commands, SELECTIONS.get(flags, ""))
 

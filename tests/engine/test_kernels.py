@@ -11,7 +11,7 @@ from tests.support.kernels import NATIVE_CASES, assert_close, check_attention, c
 
 
 @pytest.fixture(params=NATIVE_CASES, ids=str)
-def pair(request):
+def pair(request, two_threads):
     torch.manual_seed(0)
     native = NativeKernels(*request.param)
     return native, ReferenceKernels(native.dtype)

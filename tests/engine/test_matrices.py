@@ -10,7 +10,7 @@ from tests.support.kernels import NATIVE_CASES, assert_close
 
 
 @pytest.fixture(params=NATIVE_CASES, ids=str)
-def kernels(request):
+def kernels(request, two_threads):
     torch.manual_seed(0)
     return NativeKernels(*request.param)
 

@@ -13,6 +13,7 @@ from batchgen.answering import engines
 from batchgen.cli import main
 from batchgen.engine.gpu import graphs, sizing
 from batchgen.engine.gpu.engine import OverlappingEngine
+from batchgen.engine.kernels import selfcheck
 from batchgen.engine.kernels.triton import rowwise
 from batchgen.engine.loader import load_model, start_engine
 from batchgen.engine.pages import PagePool, pages_for
@@ -55,7 +56,17 @@ def answers(project, device):
     return run
 
 
+@pytest.fixture
+def short_self_check(monkeypatch, device):
+    """The interpreter takes seconds over the usual steps, which the tests of doctor and the benchmark run."""
+    if device.type == "cpu":
+        first = selfcheck.sample_batch([([2, 0], 0, 27)])
+        second = selfcheck.sample_batch([([2, 0], 27, 28), ([2, 1], 21, 24)], [(0, 1, 5)])
+        monkeypatch.setattr(selfcheck, "sample_steps", lambda: [first, second])
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_self_check")
 def test_a_job_gives_the_references_answers_greedy_and_sampled(answers, caplog):
     for changes in ({}, {"temperature": 0.9, "top_k": 20}):
         name, table = answers("triton", **changes)
@@ -88,6 +99,7 @@ def tokens_on(folder, device, kernels):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_self_check")
 @pytest.mark.parametrize("family", ["gemma3-text", "qwen3.5-text", "gpt-oss"])
 def test_other_families_give_the_references_tokens(tmp_path, device, family):
     folder = zoo.save(zoo.build(zoo.ZOO[family]), tmp_path)
@@ -98,6 +110,7 @@ def test_other_families_give_the_references_tokens(tmp_path, device, family):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("short_self_check")
 def test_a_graph_that_replays_wrongly_is_dropped(tiny_model, device, monkeypatch, caplog):
     real = graphs.Graph
     monkeypatch.setattr(graphs, "Graph", lambda replay, output: real(lambda: output.zero_(), output))
