@@ -10,11 +10,7 @@ from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.version import __version__
 
 if TYPE_CHECKING:
-    from batchgen.api import generate, plan, run
-    from batchgen.integrations.sql import register, register_llm
-    from batchgen.job.spec import Job
-    from batchgen.summary import Summary
-    from batchgen.tools.forecast import Plan
+    from batchgen.api import Job, Plan, Summary, generate, plan, register, register_llm, run
 
 __all__ = [
     "BatchgenError",
@@ -31,23 +27,12 @@ __all__ = [
     "run",
 ]
 
-_HOMES = {
-    "generate": "api",
-    "plan": "api",
-    "run": "api",
-    "register": "integrations.sql",
-    "register_llm": "integrations.sql",
-    "Plan": "tools.forecast",
-    "Job": "job",
-    "Summary": "summary",
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(import_module("batchgen.api"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.integrations.sql import register, register_llm
 from batchgen.job.file import load_job
 from batchgen.job.locations import state_folder
 from batchgen.job.spec import Job
@@ -24,6 +25,8 @@ from batchgen.store.answers import AnswerStore
 from batchgen.summary import Summary
 from batchgen.text.durations import parse_duration
 from batchgen.tools.forecast import Plan, make_plan
+
+__all__ = ["Job", "Plan", "Summary", "generate", "plan", "register", "register_llm", "run"]
 
 JobLike = str | Path | Mapping[str, Any] | Job
 

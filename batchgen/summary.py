@@ -3,12 +3,22 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 Phase = Literal["starting", "calibrating", "planning", "loading", "generating", "publishing", "done"]
 
 _TIMELINE_POINTS = 100
+
+
+class Result:
+    """A dataclass that `--json` prints. `result["rows"]` is the same as in that object."""
+
+    def as_dict(self: Any) -> dict[str, Any]:
+        return asdict(self)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.as_dict()[name]
 
 
 @dataclass
@@ -41,8 +51,8 @@ class Usage:
 
 
 @dataclass
-class Summary(Usage):
-    """The result of `batchgen.run`, and the object that `--json` prints. `summary["rows"]` works too."""
+class Summary(Usage, Result):
+    """The result of `batchgen.run`."""
 
     rows: int = 0
     """Output rows: one for each input row and sample."""
@@ -115,6 +125,3 @@ class Summary(Usage):
         return {"rows": self.rows} | {
             k: round(v, 4) if isinstance(v, float) else v for k, v in values.items()
         }
-
-    def __getitem__(self, name: str) -> Any:
-        return self.as_dict()[name]

@@ -147,7 +147,7 @@ def main() -> None:
         demand = Demand(load.rows, load.preamble + load.document + load.own + len(load.answer), load.preamble)
         engine = loader.start_engine(model, settings, demand)
         for _ in range(2):  # the first pass compiles kernels and captures graphs
-            engine.cancel()
+            engine.scheduler.pool.forget()
             requests, before, start = (
                 list(load.requests(config.vocab_size)),
                 engine.totals.computed_tokens,

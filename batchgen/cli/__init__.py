@@ -2,10 +2,7 @@
 
 import click
 
-from batchgen.cli import doctor, eval, init, openai_batch, preview, report, sql
-from batchgen.cli.plan import plan
-from batchgen.cli.run import run
-from batchgen.cli.upkeep import gc, status
+from batchgen.cli import doctor, eval, init, openai_batch, plan, preview, report, run, sql, upkeep
 from batchgen.version import __version__
 
 
@@ -23,7 +20,7 @@ def main() -> None:
     """
 
 
-for command in (run, plan, status, gc):
+for command in (run.run, plan.plan, upkeep.status, upkeep.gc):
     main.add_command(command)
 for module in (init, preview, eval, report, sql, openai_batch, doctor):
     main.add_command(module.command)

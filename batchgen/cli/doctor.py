@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from batchgen.cli.layout import aligned, columns
+from batchgen.cli.options import set_option
 from batchgen.cli.terminal import Terminal, in_terminal
 from batchgen.errors import JobError
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command("doctor", short_help="Show the device and kernels in use, and check them.")
 @click.argument("file", metavar="[JOB]", required=False, type=click.Path(readable=False))
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
+@set_option
 @in_terminal
 def command(file: str | None, settings: Sequence[str], terminal: Terminal) -> None:
     """Show the device and kernels that a job would use here, and check them against the reference.

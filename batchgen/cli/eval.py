@@ -1,7 +1,6 @@
 """`batchgen eval`"""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from batchgen.cli.layout import columns, one_line
-from batchgen.cli.options import Command, JobArguments, job_arguments
-from batchgen.cli.terminal import Terminal, in_terminal
+from batchgen.cli.options import JobArguments, job_arguments
+from batchgen.cli.terminal import Command, Terminal, in_terminal
 
 if TYPE_CHECKING:
     from batchgen.job.spec import Job
@@ -19,21 +18,6 @@ if TYPE_CHECKING:
     from batchgen.quality.scoring import Evaluation, Score
 
 _CONFUSIONS = 10
-
-
-@dataclass(frozen=True)
-class GoldArguments:
-    prefix: str
-    columns: Sequence[str]
-    file: str | None
-    loose: bool
-    skip_null: bool
-
-    def load(self) -> "GoldOptions":
-        from batchgen.quality.gold import GoldOptions
-
-        named = dict(pair.rpartition("=")[::2] for pair in self.columns)
-        return GoldOptions(self.prefix, named, self.file, self.loose, self.skip_null)
 
 
 def gold_arguments(command: Command) -> Command:
@@ -51,23 +35,26 @@ def gold_arguments(command: Command) -> Command:
     @wraps(command)
     def wrapper(
         gold_prefix: str,
-        gold_column: Sequence[str],
+        gold_column: list[str],
         gold: str | None,
         loose: bool,
         skip_null_gold: bool,
         **rest: Any,
     ) -> None:
-        command(gold=GoldArguments(gold_prefix, gold_column, gold, loose, skip_null_gold), **rest)
+        from batchgen.quality.gold import GoldOptions
+
+        named = dict(pair.rpartition("=")[::2] for pair in gold_column)
+        command(gold=GoldOptions(gold_prefix, named, gold, loose, skip_null_gold), **rest)
 
     return wrapper
 
 
 @click.command("eval", short_help="Score a job's output against gold columns.")
 @job_arguments
-@gold_arguments
 @click.option("--against", metavar="OTHER", help="Another job file, or another output of this job.")
 @in_terminal
-def command(job: JobArguments, gold: GoldArguments, terminal: Terminal, against: str | None) -> None:
+@gold_arguments
+def command(job: JobArguments, gold: "GoldOptions", terminal: Terminal, against: str | None) -> None:
     """Score a job's output. The column gold_X holds the right value of the field X.
 
     \b
@@ -80,7 +67,7 @@ def command(job: JobArguments, gold: GoldArguments, terminal: Terminal, against:
     loaded, other = job.load(), None if against is None else _other(job, against)
     from batchgen.quality.scoring import evaluate
 
-    result = evaluate(loaded, gold.load(), against=other)
+    result = evaluate(loaded, gold, against=other)
     terminal.result(result.as_dict(), describe(result))
 
 
@@ -114,10 +101,9 @@ def describe(result: "Evaluation") -> str:
         opening += f"\nCells of failed or skipped rows, which count as wrong: {result.unanswered:,}."
     sections = [opening, columns(table, "<>>>>>")]
 
-    confusions = [(each, name) for name, score in result.fields.items() for each in score.confusions]
-    if commonest := sorted(confusions, key=lambda pair: -pair[0].count)[:_CONFUSIONS]:
+    if commonest := result.commonest_confusions(_CONFUSIONS):
         table = [
-            (f"{c.count:,}", name, one_line(c.gold, 40), one_line(c.answer, 40)) for c, name in commonest
+            (f"{c.count:,}", name, one_line(c.gold, 40), one_line(c.answer, 40)) for name, c in commonest
         ]
         sections.append(
             "Commonest confusions\n" + columns([("Count", "Field", "Gold", "Answer"), *table], "><<<", 2)

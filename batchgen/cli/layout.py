@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 
 def aligned(values: Mapping[str, object], indent: int = 0) -> str:
-    width = max(map(len, values), default=0)
-    return "\n".join(f"{' ' * indent}{name:<{width}}  {value}" for name, value in values.items())
+    return columns([(name, str(value)) for name, value in values.items()], "<<", indent)
 
 
 def columns(rows: Sequence[Sequence[str]], sides: str, indent: int = 0) -> str:

@@ -1,19 +1,19 @@
 """The arguments that several commands share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from batchgen.cli.terminal import Command
 from batchgen.errors import JobError
 
 if TYPE_CHECKING:
     from batchgen.job.spec import Job
 
-Command = Callable[..., None]
-
+set_option = click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a job's key.")
 limit_option = click.option(
     "--limit", type=click.IntRange(min=0), metavar="N", help="Use only the first N input rows."
 )
@@ -29,10 +29,13 @@ class JobArguments:
     def load(self) -> "Job":
         from batchgen.job.file import load_job
 
-        if wrong := [param for param in self.params if "=" not in param[1:]]:
-            raise JobError(f"--param takes NAME=VALUE, such as day=2026-01-31, not `{wrong[0]}`.")
-        params = dict(param.split("=", 1) for param in self.params)
-        return load_job(self.file, settings=self.settings, params=params, output=self.output)
+        return load_job(self.file, settings=self.settings, params=named(self.params), output=self.output)
+
+
+def named(params: Sequence[str]) -> dict[str, str]:
+    if wrong := [param for param in params if "=" not in param[1:]]:
+        raise JobError(f"--param takes NAME=VALUE, such as day=2026-01-31, not `{wrong[0]}`.")
+    return dict(param.split("=", 1) for param in params)
 
 
 def job_arguments(command: Command) -> Command:
@@ -40,7 +43,7 @@ def job_arguments(command: Command) -> Command:
 
     @click.argument("file", metavar="JOB", type=click.Path(readable=False))
     @click.option("-o", "--output", metavar="PATH", help="The output's place, instead of the job's own.")
-    @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a key of the job.")
+    @set_option
     @click.option("--param", "params", multiple=True, metavar="NAME=VALUE", help="Give a parameter a value.")
     @wraps(command)
     def wrapper(

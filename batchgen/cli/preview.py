@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,7 @@ def command(job: JobArguments, terminal: Terminal, rows: int, no_answers: bool, 
     from batchgen.tools.preview import preview
 
     result = preview(loaded, rows, answers=not no_answers)
-    terminal.result(result.as_dict(), describe(result, full=full))
+    terminal.result(asdict(result), describe(result, full=full))
 
 
 def describe(preview: "Preview", *, full: bool = False) -> str:

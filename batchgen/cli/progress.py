@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from batchgen.cli.terminal import Terminal
 from batchgen.summary import Summary
@@ -47,50 +47,38 @@ class Pace:
 
 @contextmanager
 def watching(terminal: Terminal) -> Iterator[Callable[[Summary], None]]:
-    with _bar() if terminal.interactive else _lines() as show:
+    pace, phase, due = Pace(), "starting", 0.0
+    first, later = (_BAR_SECONDS,) * 2 if terminal.interactive else (FIRST_LINE_SECONDS, LINE_SECONDS)
+    with _bar() if terminal.interactive else nullcontext(_log) as show:
 
         def watch(summary: Summary) -> None:
+            nonlocal phase, due
             terminal.raise_if_stopped()
-            show(summary)
+            now, changed = time.monotonic(), summary.phase != phase
+            if (changed or now >= due) and summary.phase not in ("starting", "done"):
+                phase, due = summary.phase, now + (first if changed else later)
+                show(summary, _describe(summary, pace, now))
 
         yield watch
 
 
-@contextmanager
-def _lines() -> Iterator[Callable[[Summary], None]]:
-    pace, phase, due = Pace(), "starting", 0.0
-
-    def show(summary: Summary) -> None:
-        nonlocal phase, due
-        now, changed = time.monotonic(), summary.phase != phase
-        if (changed or now >= due) and summary.phase not in ("starting", "done"):
-            phase, due = summary.phase, now + (FIRST_LINE_SECONDS if changed else LINE_SECONDS)
-            figures = {name: getattr(summary, name) for name in ("phase", "rows", "rows_done", "remaining")}
-            log.info("%s", _describe(summary, pace, now), extra={"figures": figures})
-
-    yield show
+def _log(summary: Summary, text: str) -> None:
+    figures = {name: getattr(summary, name) for name in ("phase", "rows", "rows_done", "remaining")}
+    log.info("%s", text, extra={"figures": figures})
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[Summary], None]]:
+def _bar() -> Iterator[Callable[[Summary, str], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
-    pace, phase, due = Pace(), "starting", 0.0
+    def show(summary: Summary, text: str) -> None:
+        total = summary.rows if summary.phase == "generating" else None
+        bar.update(task, description=text, total=total, completed=summary.rows_done)
+
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("Starting", total=None)
-
-        def show(summary: Summary) -> None:
-            nonlocal phase, due
-            now = time.monotonic()
-            if summary.phase != phase or now >= due:
-                phase, due = summary.phase, now + _BAR_SECONDS
-                total = summary.rows if phase == "generating" else None
-                bar.update(
-                    task, description=_describe(summary, pace, now), total=total, completed=summary.rows_done
-                )
-
         yield show
 
 
@@ -98,4 +86,4 @@ def _describe(summary: Summary, pace: Pace, now: float) -> str:
     if summary.phase == "generating":
         return pace.describe(summary, now)
     so_far = f": {summary.rows:,} rows read" if summary.phase == "planning" and summary.rows else ""
-    return _DOING.get(summary.phase, "Done") + so_far
+    return _DOING[summary.phase] + so_far

@@ -2,36 +2,58 @@
 
 import logging
 from dataclasses import replace
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from batchgen.cli.options import JobArguments, job_arguments, limit_option
 from batchgen.cli.progress import watching
-from batchgen.cli.terminal import Terminal, in_terminal
+from batchgen.cli.terminal import Command, Terminal, in_terminal
 from batchgen.summary import Summary
 from batchgen.text.durations import parse_duration, show_duration
 
+if TYPE_CHECKING:
+    from batchgen.pipeline.progress import Options
+
 log = logging.getLogger(__name__)
+
+
+def resumable(command: Command) -> Command:
+    """Adds --max-time, --fresh and --retry-errors, shows the run's progress, and ends with its summary."""
+
+    @click.option(
+        "--max-time", metavar="TIME", help="Stop cleanly after this long, such as 90m, with exit code 75."
+    )
+    @click.option("--fresh", is_flag=True, help="Ignore the stored answers.")
+    @click.option("--retry-errors", is_flag=True, help="Try the rows that failed before once more.")
+    @in_terminal
+    @wraps(command)
+    def wrapper(
+        terminal: Terminal, max_time: str | None, fresh: bool, retry_errors: bool, **rest: Any
+    ) -> None:
+        summary = Summary()
+        terminal.partial = summary.as_dict
+        seconds = None if max_time is None else parse_duration(max_time)
+        with summary.loading():
+            from batchgen.pipeline.progress import Options
+
+        with watching(terminal) as watch:
+            command(Options(None, False, seconds, fresh, retry_errors, watch), summary, **rest)
+        log.info("%s", describe(summary), extra={"figures": summary.as_dict()})
+        terminal.result(summary.as_dict())
+        terminal.exit_code = summary.exit_code
+
+    return wrapper
 
 
 @click.command(short_help="Run a job, or resume it.")
 @job_arguments
 @limit_option
-@click.option(
-    "--max-time", metavar="TIME", help="Stop cleanly after this long, such as 90m, with exit code 75."
-)
-@click.option("--fresh", is_flag=True, help="Ignore the stored answers.")
-@click.option("--retry-errors", is_flag=True, help="Try the rows that failed before once more.")
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Run on N Ray workers.")
-@in_terminal
+@resumable
 def run(
-    job: JobArguments,
-    terminal: Terminal,
-    limit: int | None,
-    max_time: str | None,
-    fresh: bool,
-    retry_errors: bool,
-    workers: int | None,
+    options: "Options", summary: Summary, job: JobArguments, limit: int | None, workers: int | None
 ) -> None:
     """Run a job, or resume it. Only prompts with no stored answer go to the model.
 
@@ -51,22 +73,13 @@ def run(
       75        not finished, run it again
       130, 143  interrupted or terminated, with finished answers saved
     """
-    summary = Summary()
-    terminal.partial = summary.as_dict
-    seconds = None if max_time is None else parse_duration(max_time)
     if workers is not None:
         job = replace(job, settings=[*job.settings, f"cluster.workers={workers}"])
     with summary.loading():
         loaded = job.load()
-        from batchgen.pipeline.progress import Options
         from batchgen.pipeline.runner import run_job
 
-    with watching(terminal) as watch:
-        options = Options(limit, job.output is not None, seconds, fresh, retry_errors, watch)
-        run_job(loaded, options, summary)
-    log.info("%s", describe(summary), extra={"figures": summary.as_dict()})
-    terminal.result(summary.as_dict())
-    terminal.exit_code = summary.exit_code
+    run_job(loaded, replace(options, limit=limit, output_named=job.output is not None), summary)
 
 
 def describe(summary: Summary) -> str:

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from batchgen.cli.logs import printable
+from batchgen.cli.options import named
 from batchgen.cli.progress import FIRST_LINE_SECONDS, LINE_SECONDS
-from batchgen.cli.terminal import Terminal, in_terminal, printable
+from batchgen.cli.terminal import Terminal, in_terminal
 from batchgen.errors import JobError
 
 if TYPE_CHECKING:
@@ -61,8 +63,7 @@ def command(
       batchgen sql "FROM reviews WHERE llm_bool('Is this a pub? ' || text)" -d shop.duckdb --model NAME
       batchgen sql nightly.sql --job venue=job.yaml --param day=2026-01-31 -o out/venues.parquet
     """
-    if wrong := [param for param in params if "=" not in param[1:]]:
-        raise JobError(f"--param takes NAME=VALUE, such as day=2026-01-31, not `{wrong[0]}`.")
+    values = named(params)
     if layout and (options["output"] or terminal.as_json):
         raise JobError("--format is for printed rows, so it goes with neither --output nor --json.")
     from batchgen.integrations.sql.script import Script, ScriptRun
@@ -76,18 +77,16 @@ def command(
             due = time.monotonic() + LINE_SECONDS
             log.info("%s prompts answered", f"{run.generated:,}", extra={"figures": terminal.partial()})
 
-    values = dict(param.split("=", 1) for param in params)
     run = ScriptRun(Script(_text(query, file), params=values, **options), watch)
     terminal.partial = lambda: {"generated": run.generated}
     terminal.stop_message = "Stopped. Only a function with a `state` keeps its finished answers."
     click.get_current_context().call_on_close(lambda: _leave_promptly(terminal))
 
-    with run.execute() as outcome:
-        rows = outcome.rows
+    with run.execute() as (rows, output):
         count = sum(batch.num_rows for batch in rows.batches([])) if rows else 0
-        result: dict[str, Any] = {"rows": count, "generated": run.generated, "output": outcome.output}
-        if outcome.output:
-            log.info("%s in %s.", _rows(count), outcome.output, extra={"figures": result})
+        result: dict[str, Any] = {"rows": count, "generated": run.generated, "output": output}
+        if output:
+            log.info("%s in %s.", _rows(count), output, extra={"figures": result})
         elif rows and terminal.as_json:
             result["data"] = _records(rows)
         elif rows:

@@ -15,8 +15,7 @@ from typing import Any
 
 import click
 
-from batchgen.cli.logs import logging_to_stderr
-from batchgen.cli.logs import printable as printable
+from batchgen.cli.logs import logging_to_stderr, printable
 from batchgen.errors import BatchgenError
 
 log = logging.getLogger("batchgen")

@@ -1,14 +1,12 @@
 """Brings a model folder to a worker that shares no disk with the driver."""
 
 import hashlib
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchgen.errors import BatchgenError
+from batchgen.io.disk import remove, temporary_beside
 from batchgen.job.locations import user_cache
 from batchgen.model.checkpoint import cached_digest
 
@@ -56,21 +54,22 @@ class Arrival:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         folder.cached.parent.mkdir(parents=True, exist_ok=True)
-        self._partial = Path(tempfile.mkdtemp(prefix=f".{os.getpid()}-", dir=folder.cached.parent))
+        self._partial = temporary_beside(folder.cached)
+        self._partial.mkdir()
 
     def write(self, name: str, data: bytes) -> None:
         try:
             with (self._partial / name).open("ab") as file:
                 file.write(data)
         except OSError as error:
-            shutil.rmtree(self._partial, ignore_errors=True)
+            remove(self._partial)
             raise BatchgenError(f"cannot copy the model to {self._partial.parent}: {error}") from error
 
     def finish(self) -> None:
         folder = self._folder
         if not folder.is_at(folder.cached):  # or else another run has just brought it
-            shutil.rmtree(folder.cached, ignore_errors=True)
+            remove(folder.cached)
             self._partial.rename(folder.cached)
-        shutil.rmtree(self._partial, ignore_errors=True)
+        remove(self._partial)
         if not folder.is_at(folder.cached):
             raise BatchgenError(f"{folder.path} changed while it was being copied.")

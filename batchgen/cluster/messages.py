@@ -36,12 +36,6 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Place:
-    host: str
-    pid: int
-
-
-@dataclass(frozen=True)
 class Loaded:
     kernels: str
     precision: str

@@ -140,18 +140,18 @@ class WorkerPool:
                 self.call(member, lambda result: self._advance(member, result), *call)
 
     def _starting(self, member: Member) -> _Start:
-        place = yield ("place",)
-        member.host = place.host
-        member.figures |= {"host": place.host, "pid": place.pid}
+        host, pid = yield ("place",)
+        member.host = host
+        member.figures |= {"host": host, "pid": pid}
         for name, folder in self._setup.folders.items():
-            while self._copying.setdefault(place.host, member) is not member:
+            while self._copying.setdefault(host, member) is not member:
                 yield None
             if (yield "lacks", folder):
-                log.info("Copying %s to %s.", name, place.host)
+                log.info("Copying %s to %s.", name, host)
                 for chunk in folder.chunks():
                     yield "receive", *chunk
                 yield ("keep",)
-            del self._copying[place.host]
+            del self._copying[host]
         changes: dict[str, object] = {"threads": self._allocation.threads}
         if member.role == "prefill":
             changes["speculate"] = "off"

@@ -65,10 +65,6 @@ class WorkQueue:
             len(self._unassigned) <= self._range_rows * 9 // 8 and self._characters <= self._range_characters
         )
 
-    @property
-    def in_memory(self) -> int:
-        return len(self._open)
-
     def add(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
             self._open[prompt.key] = item = measure(prompt, self._last_text or "")

@@ -23,7 +23,7 @@ CONNECT_SECONDS = 10.0
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
-class _Head(node.Node):
+class _HeadNode(node.Node):
     """A head without the dashboard's process, which no option of `ray.init` leaves out.
 
     Even with usage reporting off, that process asks the metadata hosts of three clouds where it is.
@@ -74,7 +74,7 @@ def _own_head(store_bytes: int) -> Iterator[str]:
     settings = RayParams(
         num_cpus=1, object_store_memory=store_bytes, include_dashboard=False, no_monitor=True
     )
-    head = _Head(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+    head = _HeadNode(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
     try:
         yield head.address
     finally:

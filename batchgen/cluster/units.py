@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from batchgen.answering.answerer import Prompt
+from batchgen.engine.pages import common_text_length
 
 BYTES_PER_TOKEN = 4
 _GROUP_PREFIXES = 4  # a group is huge, and may be cut, once it costs this many times its prefix
@@ -27,7 +28,7 @@ class Item:
 def measure(prompt: Prompt, previous: str) -> Item:
     """The driver never tokenizes, since that alone would cost more than all else that it does."""
     text, question = prompt.text.encode(), prompt.question
-    shared = _common_length(previous.encode(), text)
+    shared = common_text_length(previous.encode(), text)
     answer = (question.max_tokens + question.spec.thinking) // 4  # answers seldom come near their budget
     return Item(prompt, shared // BYTES_PER_TOKEN, 1 + (len(text) - shared) // BYTES_PER_TOKEN + answer)
 
@@ -64,9 +65,3 @@ def far_end(items: Sequence[Item], tokens: int, free: int) -> Sequence[Item]:
         return []
     cut = cheapest_cut(items, len(items) - many, len(items) - max(few, 1), len(items) - ideal)
     return items[cut:] if items[cut].shared - free <= tokens else []
-
-
-def _common_length(a: bytes, b: bytes) -> int:
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
-    return size - (difference.bit_length() + 7) // 8

@@ -3,16 +3,18 @@
 import logging
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
 from batchgen.answering.answerer import Prompt
 from batchgen.answering.local import LocalAnswerer, tokenize
 from batchgen.cluster.folders import Arrival, Folder
-from batchgen.cluster.messages import Loaded, Place, Reply, Report, Row, Unit
+from batchgen.cluster.messages import Loaded, Reply, Report, Row, Unit
 from batchgen.cluster.setup import PortableQuestion, WorkerSetup
 from batchgen.engine.resources import free_memory
 from batchgen.questions.question import Question
@@ -33,15 +35,6 @@ class _Parcel:
     pages: "dict[bytes, Pages] | None" = None
 
 
-class _Warnings(logging.Handler):
-    def __init__(self, report: Report) -> None:
-        super().__init__(logging.WARNING)
-        self._report = report
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._report.warnings.append(record.getMessage())
-
-
 class Worker:
     """`put` gives a value to the object store, and `get` returns it, or None once it is lost."""
 
@@ -58,8 +51,8 @@ class Worker:
         self._pages = 0  # sent or received
         self._handoff: Handoff | None = None
 
-    def place(self) -> Place:
-        return Place(socket.gethostname(), os.getpid())
+    def place(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()
 
     def lacks(self, folder: Folder) -> bool:
         """If it does, `receive` each of the folder's chunks and then `keep` them."""
@@ -151,11 +144,12 @@ class Worker:
     @contextmanager
     def _reporting(self) -> Iterator[Report]:
         report, before, start = Report(), replace(self._usage), time.monotonic()
-        log, handler = logging.getLogger("batchgen"), _Warnings(report)
+        log, handler = logging.getLogger("batchgen"), BufferingHandler(sys.maxsize)
         log.addHandler(handler)
         try:
             yield report
         finally:
             log.removeHandler(handler)
         report.usage, report.pages, self._pages = self._usage.since(before), self._pages, 0
+        report.warnings = [each.getMessage() for each in handler.buffer if each.levelno >= logging.WARNING]
         report.seconds = time.monotonic() - start

@@ -36,6 +36,8 @@ class Model(Protocol):
 
 
 class Engine:
+    """After an exception it is of no further use."""
+
     def __init__(
         self, model: Model, pool: PagePool, limits: Limits, speculator: Speculator | None = None
     ) -> None:
@@ -95,11 +97,6 @@ class Engine:
             self.scheduler.withdraw(sequence)
         return [sequence.request for sequence in unbegun]
 
-    def cancel(self) -> None:
-        """Drop every request. It is safe after any exception, and the cache keeps nothing."""
-        self.scheduler = self.scheduler.cleared()
-        self._ready = []
-
     def generate(self, requests: Iterable[Request]) -> Iterator[Completion]:
         """Answer all the requests, in the order that they finish."""
         remaining = iter(requests)
@@ -121,10 +118,10 @@ class Engine:
         self._settle(step, chosen)
 
     def _recover(self, failed: Step, error: BaseException) -> None:
-        """Undo the step, and raise the error unless a smaller batch may cure it."""
-        self.scheduler.abandon(failed)
+        """Raise the error unless a smaller batch may cure it."""
         if not _out_of_memory(error):
             raise error
+        self.scheduler.abandon(failed)
         self._shrink(failed)
 
     def _settle(self, step: Step, chosen: list[Chosen]) -> None:

@@ -71,13 +71,7 @@ class ModelDrafter:
             for sequence in sequences
             if len(sequence.tokens) <= self._longest
         }
-        try:
-            self._ahead = {
-                requests[done.request]: list(done.tokens) for done in self._engine.generate(requests)
-            }
-        except BaseException:
-            self._engine.cancel()
-            raise
+        self._ahead = {requests[done.request]: list(done.tokens) for done in self._engine.generate(requests)}
 
     def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
         taken = len(ahead.tokens) - len(origin.tokens)

@@ -7,6 +7,7 @@ known contents form a tree, so that a path from the root spells a prefix that ne
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import AnyStr
 
 PAGE_SIZE = 16
 
@@ -22,6 +23,11 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
         if left != right:
             return index
     return min(len(a), len(b))
+
+
+def common_text_length(a: AnyStr, b: AnyStr) -> int:
+    """By bisection, so that the comparing is done in C."""
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda last: not b.startswith(a[: last + 1]))
 
 
 @dataclass(eq=False)

@@ -98,9 +98,6 @@ class Scheduler:
         """How many sequences it can make use of, running or waiting."""
         return self.limits.max_sequences
 
-    def cleared(self) -> "Scheduler":
-        return type(self)(PagePool(self.pool.num_pages, self.pool.max_idle), self.limits)
-
     def schedule(self) -> Step:
         return self._schedule(self.running, self.limits.max_sequences)
 

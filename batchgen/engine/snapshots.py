@@ -10,9 +10,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import chain
 
-import numpy as np
-
-from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, pages_for
+from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, common_text_length, pages_for
 from batchgen.engine.scheduler import NO_STATE, Limits, Scheduler, Span, Step
 from batchgen.engine.sequence import Sequence
 
@@ -142,7 +140,7 @@ class SnapshotScheduler(Scheduler):
             prefix = key[: least * _WIDTH]
             if not (others := [other for other in others if other.startswith(prefix)]):
                 break
-            reached = min(_common_length(key, min(others)), _common_length(key, max(others)))
+            reached = min(common_text_length(key, each) for each in (min(others), max(others))) // _WIDTH
             if reached <= stop:
                 points.append(reached)
         return points
@@ -166,9 +164,3 @@ class SnapshotScheduler(Scheduler):
         snapshot = self._snapshots.pop(key)
         self.pool.release(snapshot.pages)
         self._free.append(snapshot.slot)
-
-
-def _common_length(a: Key, b: Key) -> int:
-    count = min(len(a), len(b)) // _WIDTH
-    differ = np.flatnonzero(np.frombuffer(a, np.uint32, count) != np.frombuffer(b, np.uint32, count))
-    return int(differ[0]) if len(differ) else count

@@ -113,7 +113,6 @@ _DESCRIPTIONS = {
     },
 }
 
-_BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _TEXT = {"type": "string", "minLength": 1}
 # What the validators accept before they give a value its declared type.
 _SHORT_FORMS: dict[tuple[str, str], list[Schema]] = {
@@ -135,27 +134,15 @@ _SHORT_FORMS: dict[tuple[str, str], list[Schema]] = {
 }
 
 
-class _Generator(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def generate_inner(self, schema: Any) -> Schema:
-        """Behind a validator, pydantic gives a bound under its own name and not JSON Schema's."""
-        generated = super().generate_inner(schema)
-        for own in generated.keys() & _BOUNDS:
-            generated[_BOUNDS[own]] = generated.pop(own)
-        return generated
-
-
 def job_schema() -> Schema:
-    root = Job.model_json_schema(schema_generator=_Generator)
+    root = Job.model_json_schema()
     for name, section in {"Job": root, **root["$defs"]}.items():
         section.pop("title", None)
         section.pop("description", None)  # a docstring, which is for those who read the source
         for key, value in section.get("properties", {}).items():
             section["properties"][key] = _property(name, key, value)
     return {
-        "$schema": _Generator.schema_dialect,
+        "$schema": GenerateJsonSchema.schema_dialect,
         "title": "batchgen job",
         "description": "Runs a language model over every row of a table.",
         **root,
@@ -169,7 +156,7 @@ def job_schema_text() -> str:
 def _property(section: str, key: str, generated: Schema) -> Schema:
     notes = {"description": generated.pop("description", None) or _DESCRIPTIONS.get(section, {}).get(key)}
     notes["default"] = generated.pop("default", None) if "$ref" not in generated else None
-    generated.pop("default", None)
+    generated = {name: value for name, value in generated.items() if name not in ("default", "title")}
     if key == "schema":
         generated = {"type": ["object", "string", "boolean", "null"]}
     if short := _SHORT_FORMS.get((section, key)):

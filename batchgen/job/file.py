@@ -1,6 +1,7 @@
 """Loads a job file, with the changes asked for on the command line."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -69,16 +70,11 @@ def _parse_setting(setting: str) -> tuple[Location, Any]:
     value: Any = text
     if location[-1] not in _TEXT_KEYS and not text.startswith("{{"):
         value = parse_yaml(text, f"--set {key}").value
-    if isinstance(value, str) and (key in _PATH_KEYS or (key in _PATH_OR_NAME_KEYS and _exists(value))):
+    if isinstance(value, str) and (
+        key in _PATH_KEYS or (key in _PATH_OR_NAME_KEYS and os.path.lexists(Path(value).expanduser()))
+    ):
         value = _from_working_folder(value)
     return location, value
-
-
-def _exists(text: str) -> bool:
-    try:
-        return Path(text).expanduser().exists()
-    except OSError:  # too long to be a file's name
-        return False
 
 
 def _from_working_folder(path: str) -> str:

@@ -42,7 +42,9 @@ def _name_of(value: object) -> str:
     return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else str(value)
 
 
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(gt=0)]
+# Behind a validator, a bound would be missing from the JSON Schema.
+Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 
@@ -93,7 +95,7 @@ class ModelSpec(Section):
 class ClusterSpec(Section):
     address: str | None = None
     workers: Count | None = None
-    prefill_workers: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0)
+    prefill_workers: Whole = 0
 
 
 class Example(Section):
@@ -110,7 +112,7 @@ class QuestionSpec(Section):
     regex: str | None = None
     grammar: str | None = None
     max_tokens: Count | None = None
-    thinking: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0)
+    thinking: Whole = 0
     temperature: float = Field(default=0.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: Count | None = None

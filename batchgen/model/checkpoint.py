@@ -5,13 +5,14 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from batchgen.errors import BatchgenError, JobError
+from batchgen.io.disk import replacing
 from batchgen.job.locations import user_cache
 from batchgen.job.spec import ModelSpec
 
@@ -32,6 +33,22 @@ SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_C
 HUB_CHECK_SECONDS = 1.5
 
 _FORMAT_ADVICE = "Name a model in the transformers format, with safetensors weights; GGUF is not read."
+
+
+class Note:
+    """Text in the user's cache. Where that cannot be written, it is just worked out again."""
+
+    def __init__(self, kind: str, subject: str) -> None:
+        self._path = user_cache() / kind / hashlib.sha256(os.fsencode(subject)).hexdigest()
+
+    def read(self) -> str:
+        with suppress(OSError):
+            return self._path.read_text("utf-8")
+        return ""
+
+    def write(self, text: str) -> None:
+        with suppress(OSError), replacing(self._path) as draft:
+            draft.write_text(text, "utf-8")
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,7 @@ class Checkpoint:
     def fetch(self, patterns: Sequence[str]) -> None:
         """Make sure that the folder has whichever of the model's files match."""
         if self.commit:
-            _small_files(self.name, self.commit, patterns)
+            _snapshot(self.name, self.commit, patterns)
 
     def weight_files(self) -> list[Path]:
         shards = self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
@@ -122,39 +139,19 @@ def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
         raise JobError(f"{folder} is a file, and a model is a folder. {_FORMAT_ADVICE}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise JobError(f"there is no model folder {folder}.")
-    folder = _small_files(name, revision, SMALL_FILES)
+    folder = _snapshot(name, revision, SMALL_FILES)
     return Checkpoint(name, folder, folder.name)
 
 
-def _small_files(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """A commit never changes, so once its files are here the network has nothing to add.
-
-    The Hub's cache cannot tell an absent file from one that was never fetched, so a note lists them.
-    """
-    from huggingface_hub import constants
-
-    def note(commit: str | None) -> Path:
-        fetch = json.dumps([constants.HF_HUB_CACHE, name, commit, patterns])
-        return user_cache() / "fetched" / hashlib.sha256(fetch.encode()).hexdigest()
-
-    with suppress(OSError, ValueError):
-        known, *files = json.loads(note(revision).read_text())
-        if files and all(Path(known, file).exists() for file in files):
-            return Path(known)
-    folder = _snapshot(name, revision, patterns, progress=False)
-    with suppress(OSError):
-        files = [file.name for pattern in patterns for file in folder.glob(pattern)]
-        note(folder.name).parent.mkdir(parents=True, exist_ok=True)
-        note(folder.name).write_text(json.dumps([str(folder), *files]))
-    return folder
-
-
-def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool) -> Path:
+def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool = False) -> Path:
+    """Once a commit's files are in the Hub's cache, this needs no network."""
     import huggingface_hub as hub
     from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    as_set = progress or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
     try:
-        with _progress_bars(shown=progress):
+        with nullcontext() if as_set else disable_progress_bars():
             return Path(str(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))))
     except errors.GatedRepoError as error:
         raise JobError(f"{name} is gated. Accept its terms on the Hub and set HF_TOKEN.") from error
@@ -182,24 +179,6 @@ def _status_of(error: BaseException | None) -> int | None:
     return None
 
 
-@contextmanager
-def _progress_bars(*, shown: bool) -> Iterator[None]:
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    hide = not shown and not are_progress_bars_disabled() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
-    if hide:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            enable_progress_bars()
-
-
 def _mention_newer_revision(name: str, pinned: str, setting: str) -> None:
     from huggingface_hub import model_info
 
@@ -216,13 +195,8 @@ def _mention_newer_revision(name: str, pinned: str, setting: str) -> None:
 def cached_digest(file: Path) -> str:
     stat = file.stat()
     stamp = f"{file.resolve()} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
-    note = user_cache() / "digests" / hashlib.sha256(os.fsencode(stamp)).hexdigest()
-    with suppress(OSError):
-        if len(known := note.read_text()) == 64:
-            return known
-    with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    with suppress(OSError):  # with no writable cache, the digest is just computed again
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
+    note = Note("digests", stamp)
+    if len(digest := note.read()) != 64:
+        with file.open("rb") as stream:
+            note.write(digest := hashlib.file_digest(stream, "sha256").hexdigest())
     return digest

@@ -20,30 +20,24 @@ from batchgen.prompts.tokenizer import PromptTokenizer
 
 
 @dataclass(frozen=True)
-class _Found:
-    """Equal for as long as a model's files and options are."""
+class LanguageModel:
+    """Equal for as long as its files and options are."""
 
     checkpoint: Checkpoint
     adapter: Checkpoint | None
     identity: str
     trust_remote_code: bool
-    today: date
+    today: date  # for a chat template that prints it
     config: ModelConfig = field(compare=False)
 
+    @cached_property
+    def _texts(self) -> Checkpoint:
+        """An adapter that was saved with a tokenizer was trained with it, and with its chat template."""
+        return self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
 
-class LanguageModel:
-    def __init__(self, found: _Found) -> None:
-        self.checkpoint = found.checkpoint
-        self.adapter = found.adapter
-        self.identity = found.identity
-        self.config = found.config
-        self.today = found.today  # for a chat template that prints it
-        self._trust_remote_code = found.trust_remote_code
-        # An adapter that was saved with a tokenizer was trained with it, and with its chat template.
-        self._texts = self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
-        self._settings = self._texts.json("special_tokens_map.json") | self._texts.json(
-            "tokenizer_config.json"
-        )
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        return self._texts.json("special_tokens_map.json") | self._texts.json("tokenizer_config.json")
 
     @property
     def source(self) -> ModelSource:
@@ -75,7 +69,7 @@ class LanguageModel:
     @cached_property
     def tokenizer(self) -> PromptTokenizer:
         definition = tokenizer_definition(
-            self._texts, self.identity, trust_remote_code=self._trust_remote_code
+            self._texts, self.identity, trust_remote_code=self.trust_remote_code
         )
         return PromptTokenizer(definition, self.chat_template or "")
 
@@ -134,7 +128,7 @@ def find_model(
         parts = [identity, adapter and adapter.identity(), config.context_length]
         identity = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
     return _remembered(
-        _Found(checkpoint, adapter, identity, spec.trust_remote_code, today or date.today(), config)
+        LanguageModel(checkpoint, adapter, identity, spec.trust_remote_code, today or date.today(), config)
     )
 
 
@@ -146,8 +140,9 @@ def _config(raw: str, folder: Path, trust_remote_code: bool, long_context: bool)
 
 
 @lru_cache(maxsize=4)
-def _remembered(found: _Found) -> LanguageModel:
-    return LanguageModel(found)
+def _remembered(model: LanguageModel) -> LanguageModel:
+    """The first of its equals, whose tokenizer may be loaded."""
+    return model
 
 
 def _spelling(token: Any) -> str | None:

@@ -1,15 +1,11 @@
 """Gets one complete tokenizer.json out of whichever tokenizer files a model has."""
 
-import hashlib
 import json
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from batchgen.errors import JobError
-from batchgen.job.locations import user_cache
-from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint
+from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint, Note
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -46,11 +42,11 @@ def _with_added_tokens(definition: str, listed: Mapping[str, Any]) -> str:
 
 def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -> str:
     """Converting needs transformers, which takes seconds to import, so the result is kept."""
-    kept = user_cache() / "tokenizers" / hashlib.sha256(identity.encode()).hexdigest()
-    with suppress(OSError):
-        return kept.read_text(encoding="utf-8")
+    note = Note("tokenizers", identity)
+    if kept := note.read():
+        return kept
     checkpoint.fetch(OLDER_TOKENIZER_FILES)
-    if not any((checkpoint.folder / file).exists() for file in OLDER_TOKENIZER_FILES):
+    if not any(map(checkpoint.has, OLDER_TOKENIZER_FILES)):
         raise JobError(f"{checkpoint.name} has no tokenizer.json. Save the model's tokenizer beside it.")
     from transformers import AutoTokenizer
 
@@ -63,9 +59,5 @@ def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -
             f"{checkpoint.name} has no tokenizer.json, and converting its tokenizer failed: {cause}. "
             "For a tokenizer.model, try `pip install sentencepiece protobuf`."
         ) from error
-    with suppress(OSError):
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        draft = kept.with_suffix(f".{os.getpid()}")
-        draft.write_text(definition, encoding="utf-8")
-        draft.replace(kept)
+    note.write(definition)
     return definition

@@ -5,11 +5,11 @@ seconds. A test holds the two equal.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import lru_cache
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -20,6 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from batchgen.errors import JobError
 
 Message = Mapping[str, Any]
+Layout = Callable[[Sequence[Message]], str]  # the text up to where the assistant's answer begins
 
 _MARK = "probe text"
 
@@ -38,11 +39,6 @@ class Preamble:
         for asked, answered in self.examples:
             turns += [("user", asked), ("assistant", answered)]
         return [{"role": role, "content": content} for role, content in turns]
-
-
-class Layout(Protocol):
-    def __call__(self, messages: Sequence[Message]) -> str:
-        """The text up to where the assistant's answer begins."""
 
 
 def plain_layout(messages: Sequence[Message], ending: str = "\n") -> str:

@@ -40,10 +40,6 @@ def _default(value: object, default_value: object = "", boolean: bool = False) -
     return default_value if missing else value
 
 
-def _as_written(parts: Sequence[Part]) -> list[str]:
-    return [part.label for part in parts]
-
-
 class RowTemplate:
     """A template whose variables have been matched to a table's columns."""
 
@@ -54,7 +50,7 @@ class RowTemplate:
         params: Mapping[str, Any],
         answer_schema: object,
         mark: Callable[[str], str],
-        arrange: Arrange = _as_written,
+        arrange: Arrange,
     ) -> None:
         """`mark` is applied to the template's own text, as opposed to what its variables bring in."""
         environment = _Environment()

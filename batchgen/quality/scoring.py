@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -17,6 +16,7 @@ from batchgen.quality.gold import Gold, GoldColumn, GoldOptions, find_gold
 from batchgen.quality.intervals import share
 from batchgen.quality.matching import count_rows
 from batchgen.quality.tables import Output
+from batchgen.summary import Result
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +75,8 @@ class FieldScore(Score):
 
 
 @dataclass(frozen=True)
-class Evaluation(Score):
-    """The result of `evaluate`, and the object that `--json` prints. `result["accuracy"]` works too."""
+class Evaluation(Score, Result):
+    """The result of `evaluate`."""
 
     rows: int
     scored_rows: int
@@ -85,11 +85,9 @@ class Evaluation(Score):
     output: str
     against: Comparison | None = None
 
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.as_dict()[name]
+    def commonest_confusions(self, most: int) -> list[tuple[str, Confusion]]:
+        found = [(name, each) for name, field in self.fields.items() for each in field.confusions]
+        return sorted(found, key=lambda pair: -pair[1].count)[:most]
 
 
 def evaluate(job: Job, options: GoldOptions | None = None, *, against: Job | None = None) -> Evaluation:

@@ -64,14 +64,11 @@ class Table:
             arrays = {key: column.convert(reader(column.path)) for key, column in columns.items()}
             return pa.record_batch({"n": pa.arange(start, count), **arrays})
 
-        def create(table: pa.Table) -> None:
-            db.connection.from_arrow(table).create(name)
-
         def insert(table: pa.Table) -> None:
             db.connection.from_arrow(table).insert_into(name)
 
         empty = pa.RecordBatch.from_pylist([], pa.schema(map(self.source.schema.field, wanted)))
-        db.call(partial(create, pa.table(converted(empty))))
+        db.call(lambda: db.connection.from_arrow(pa.table(converted(empty))).create(name))
         for table in gathered(map(converted, self.source.batches(wanted)), rows=1 << 17, size=32 << 20):
             db.call(partial(insert, table))
         return count

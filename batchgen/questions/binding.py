@@ -11,7 +11,7 @@ from batchgen.io.columns import match_name
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.language_model import LanguageModel
 from batchgen.prompts.chat import Preamble
-from batchgen.prompts.template import Arrange, RowTemplate, find_column
+from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.prompter import Prompter, Wording
 from batchgen.questions.question import Question
@@ -53,6 +53,15 @@ def advice(job: Job, prompters: Sequence[Prompter]) -> list[str]:
             found.append("The chat template leaves no place to think, so `thinking` has no effect.")
         notes += [f"{prompter.name}: {note}" if prompter.name else note for note in found]
     return notes
+
+
+def prompt_variables(job: Job) -> list[str]:
+    """The columns that a job asks for by name."""
+    found = [job.messages] if job.messages else []
+    for name, spec in {None: job, **job.asked}.items():
+        with job.blame(*_place(name), "prompt"):
+            found += template_variables(spec.prompt or "")
+    return list(dict.fromkeys(found))
 
 
 def _place(name: str | None) -> Location:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from types import TracebackType
 from typing import Self
 
 from batchgen.store.answers import AnswerStore, StoredAnswer
@@ -25,7 +24,7 @@ class Saver:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._save()
 
     def add(self, answers: Iterable[StoredAnswer]) -> None:

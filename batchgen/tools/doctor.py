@@ -1,10 +1,8 @@
 """Finds out what a job would run on here, and checks those kernels against the reference."""
 
 import platform
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,9 +56,11 @@ class Diagnosis:
 def diagnose(settings: EngineSettings, precision: Precision) -> Diagnosis:
     loader.use_threads(settings)
     kernels = loader.choose_kernels(settings, precision)
-    versions = {"batchgen": __version__, "python": platform.python_version()}
+    versions: dict[str, str | None] = {"batchgen": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        versions[name] = next((each.version for each in metadata.distributions(name=name)), None)
     return Diagnosis(
-        versions={**versions, **{name: _version(name) for name in _LIBRARIES}},
+        versions=versions,
         device=str(kernels.device),
         hardware=hardware(kernels.device),
         threads=torch.get_num_threads(),
@@ -78,7 +78,11 @@ def hardware(device: torch.device) -> str:
         card = torch.cuda.get_device_properties(device)
         size = f"{card.total_memory / 1e9:.0f} GB"
         return f"{card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
-    return "Apple GPU" if device.type == "mps" else _processor()
+    return (
+        "Apple GPU"
+        if device.type == "mps"
+        else torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    )
 
 
 def _checks(kernels: Kernels) -> list[Check]:
@@ -110,18 +114,3 @@ def _notes(settings: EngineSettings, kernels: Kernels) -> list[str]:
         else:
             notes.append(f"No NVIDIA GPU is in use: {why_no_gpu()} if this machine has one.")
     return notes
-
-
-def _processor() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def _version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,7 +1,7 @@
 """`batchgen preview`: a job's first rows as the model sees them, with their answers. It stores nothing."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -44,9 +44,6 @@ class Preview:
     """What every prompt starts with: the system message and examples."""
     shared_tokens: int
     rows: list[PreviewRow]
-
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def preview(

@@ -111,14 +111,15 @@ def test_a_lead_of_a_twelfth_is_evened_out_and_a_trifle_is_not(answered, moved):
 def test_memory_holds_a_window_of_the_prompts(monkeypatch, limit, value, most):
     monkeypatch.setattr(queue_module, limit, value)
     queue, rest = WorkQueue(20_000, 4), prompts(f"row {n:016}" for n in range(20_000))
-    peak = answered = 0
+    peak = added = answered = 0
     while not (queue.done and queue.ended):
         for worker in range(4):
             while queue.hungry and (prompt := next(rest, None)):
                 queue.add([prompt])
+                added += 1
             queue.ended = queue.hungry
             answered += len(answer(queue, queue.take(worker, 100)))
-            peak = max(peak, queue.in_memory)
+            peak = max(peak, added - answered)
     assert answered == 20_000 and peak < most
 
 

@@ -155,17 +155,6 @@ def test_a_step_that_runs_out_of_memory_shrinks_the_batch(caplog):
     assert "ran out of memory" in caplog.text
 
 
-def test_cancelling_leaves_a_usable_engine():
-    engine = Engine(ScriptedModel(script), PagePool(20), Limits(16, 4))
-    for prompt in branching_prompts(random.Random(2), 10):
-        engine.submit(Request(prompt, FreeGuide(WIDTH), 20))
-    engine.step()
-    engine.cancel()
-    assert not engine.busy
-    [done] = drain(engine, [Request([2, 3], JumpyGuide([]), 9)])
-    assert list(done.tokens) == one_by_one([2, 3], [], 9)
-
-
 def test_only_requests_that_have_not_begun_are_withdrawn():
     engine = Engine(ScriptedModel(script), PagePool(20), Limits(64, 2))
     running, preempted, unwanted, kept = requests = [Request([n], FreeGuide(WIDTH), 5) for n in range(4)]

@@ -295,7 +295,7 @@ def test_a_job_keeps_its_first_revision_and_says_when_there_is_a_newer(
         (folder / "adapter_config.json").write_text("{}")
         return folder
 
-    monkeypatch.setattr(checkpoint, "_small_files", small_files)
+    monkeypatch.setattr(checkpoint, "_snapshot", small_files)
     monkeypatch.setattr("huggingface_hub.model_info", lambda name, timeout: SimpleNamespace(sha=heads[name]))
     project.job(model={"name": "own/model", "adapter": "own/adapter"}).rows(["a"]).run()
     heads[moved] = "second"

@@ -13,15 +13,15 @@ from batchgen.model.language_model import find_model
 from batchgen.prompts.ordering import Part, Sharing
 from batchgen.prompts.template import RowTemplate, template_variables
 from batchgen.questions.binding import bind, load_formats
+from batchgen.questions.field_orders import FieldOrders
 from batchgen.tools.preview import preview
 from tests.quality.support import documents, sentence
 from tests.support.scripted import last_user_turn
 
 
 def render(source, **row):
-    return RowTemplate(source, pa.table({k: [v] for k, v in row.items()}).schema, {"n": 3}, None, str).render(
-        row
-    )
+    table = pa.table({k: [v] for k, v in row.items()}).schema
+    return RowTemplate(source, table, {"n": 3}, None, str, FieldOrders(None)).render(row)
 
 
 def first_labels(project):

@@ -1,4 +1,4 @@
-"""Engines that hand whole steps to a launcher. The second keeps the GPU busy while the host works.
+"""An engine that hands whole steps to a launcher, and keeps the GPU busy while the host works.
 
 What a sequence computes next depends on its grammar's reply to its last choice. So two sets of sequences
 take turns: while the GPU runs one set's step, the host takes the other's choices, computes its masks and
@@ -31,26 +31,7 @@ class _Flight:
     wait: Pending
 
 
-class LaunchingEngine(Engine):
-    def __init__(
-        self,
-        model: Model,
-        pool: PagePool,
-        limits: Limits,
-        speculator: Speculator | None,
-        launch_for: Callable[[Any], Launch],
-    ) -> None:
-        """`launch_for` is given the cache."""
-        super().__init__(model, pool, limits, speculator)
-        self.launch = launch_for(self.cache)
-
-    def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
-        return self.launch(batch, choices)()
-
-
-class OverlappingEngine(LaunchingEngine):
-    """For models without recurrent layers."""
-
+class OverlappingEngine(Engine):
     def __init__(
         self,
         model: Model,
@@ -60,14 +41,17 @@ class OverlappingEngine(LaunchingEngine):
         launch_for: Callable[[Any], Launch],
         step_cost: int,
     ) -> None:
-        """`step_cost` is a step's fixed cost, counted in tokens."""
-        super().__init__(model, pool, limits, speculator, launch_for)
+        """`launch_for` is given the cache. `step_cost` is a step's fixed cost, counted in tokens."""
+        super().__init__(model, pool, limits, speculator)
+        self.launch = launch_for(self.cache)
         self.overlapped_steps = 0
         self._step_cost = step_cost
         self._flight: _Flight | None = None
 
     def step(self) -> list[Completion]:
         """Launch a step, and return the requests that the one before it has finished."""
+        if self.model.state_bytes:  # with recurrent layers, steps do not overlap
+            return super().step()
         flight = self._flight
         step = self._schedule_beside(flight.choosers) if flight and self._worth_overlapping(flight) else None
         if step and step.chunks:
@@ -82,9 +66,8 @@ class OverlappingEngine(LaunchingEngine):
         finished, self._ready = self._ready, []
         return finished
 
-    def cancel(self) -> None:
-        self._flight = None
-        super().cancel()
+    def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
+        return self.launch(batch, choices)()
 
     def _worth_overlapping(self, flight: _Flight) -> bool:
         """A small step is better joined to the next than left to read all the weights by itself."""
@@ -112,12 +95,5 @@ class OverlappingEngine(LaunchingEngine):
 
     def _land(self, following: _Flight | None) -> None:
         flight, self._flight = self._flight, following
-        if flight is None:
-            return
-        try:
-            chosen = flight.wait()
-        except BaseException:
-            self._flight = None
-            self.scheduler.abandon(Step())
-            raise
-        self._settle(flight.step, chosen)
+        if flight:
+            self._settle(flight.step, flight.wait())

@@ -7,7 +7,7 @@ from functools import partial
 from batchgen.engine.core import Engine
 from batchgen.engine.gpu.check import check_graph, check_triton
 from batchgen.engine.gpu.device import free_on
-from batchgen.engine.gpu.engine import LaunchingEngine, OverlappingEngine
+from batchgen.engine.gpu.engine import OverlappingEngine
 from batchgen.engine.gpu.launcher import WITHOUT_GRAPHS, DeviceModel, Launcher
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.reference import ReferenceKernels
@@ -62,10 +62,6 @@ def triton_engine(
     kernels = model.kernels
     if not isinstance(kernels, TritonKernels) or not isinstance(model, DeviceModel):
         return Engine(model, pool, limits, speculator)
-    if model.state_bytes:
-        return LaunchingEngine(
-            model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=None)
-        )
     rows = limits.max_sequences if graphs and _can_capture(model, kernels) else None
     return OverlappingEngine(
         model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=rows), step_cost
@@ -78,7 +74,7 @@ def _first_problem(kernels: TritonKernels, vocab_size: int) -> str | None:
 
 
 def _can_capture(model: BuiltModel, kernels: TritonKernels) -> bool:
-    if not isinstance(model, Decoder):  # the others read tensors on the host
+    if not isinstance(model, Decoder) or model.state_bytes:  # those read tensors on the host
         return False
     check = check_graph(kernels, next(iter(kernels.layers.values())))
     if not check.passed:

@@ -3,6 +3,7 @@
 Whatever builds a layer takes its weights on any device. A call's tensors are already on the set's.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from batchgen.engine.batch import Batch
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Linear = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,10 +69,6 @@ class DeltaRule:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-class Linear(Protocol):
-    def __call__(self, x: Tensor) -> Tensor: ...
 
 
 class OutputHead(Protocol):

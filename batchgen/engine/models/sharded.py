@@ -3,8 +3,6 @@
 A step's batch goes to the followers through their pipes, and the sums go through torch.distributed.
 """
 
-import os
-import pickle
 import shutil
 import subprocess
 import sys
@@ -12,13 +10,13 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -78,6 +76,7 @@ class ShardedModel:
         check_size(source, kernels, shards=1 if on_cpu else size)
         self.kernels, self.kernels_name, self.broken = kernels, kernels.name, False
         self.followers: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Connection] = []
         self._lock, self._numbers = threading.Lock(), count()
         self._caches: weakref.WeakSet[ShardedCache] = weakref.WeakSet()
         folder, group = Path(tempfile.mkdtemp(prefix="batchgen-shards-")), _Group()
@@ -88,8 +87,8 @@ class ShardedModel:
                 self._start(_Assignment(source, others, rank, size, folder / "meeting"))
             with torch.inference_mode():
                 self._own = Decoder(config, open_weights(source), kernels, Shard(0, size, group.add_up))
-            for follower in self.followers:
-                if problem := _receive(follower.stdout, "its process died"):
+            for pipe in self._pipes:
+                if problem := _receive(pipe, "its process died"):
                     raise BatchgenError(f"a shard of the model failed to load: {problem}")
             group.join(folder / "meeting", 0, size, kernels.device)
         except BaseException:
@@ -111,8 +110,8 @@ class ShardedModel:
         with self._lock:
             try:
                 arrays = {name: tensor.numpy() for name, tensor in vars(batch).items()}
-                for follower in self.followers:
-                    _send(follower.stdin, (arrays, cache.key, [each.key for each in self._caches]))
+                for pipe in self._pipes:
+                    pipe.send((arrays, cache.key, [each.key for each in self._caches]))
                 return self._own.forward(batch, cache.own)
             except BaseException as error:
                 self.broken = True
@@ -127,26 +126,29 @@ class ShardedModel:
     def _start(self, assignment: _Assignment) -> None:
         # In a session of its own, so that Ctrl-C reaches the leader alone. It ends when its pipe closes.
         command = [sys.executable, "-P", "-c", f"from {__name__} import follow; follow()"]
-        pipe = subprocess.PIPE
-        self.followers.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True))
-        _send(self.followers[-1].stdin, assignment)
+        pipe, theirs = Pipe()
+        with theirs:
+            self.followers.append(
+                subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, start_new_session=True)
+            )
+        self._pipes.append(pipe)
+        pipe.send(assignment)
 
 
 def follow() -> None:
-    orders, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a library prints must stay out of the pipe
-    job, group = pickle.load(orders), _Group()
+    pipe = Connection(0)
+    job, group = pipe.recv(), _Group()
     with torch.inference_mode():
         try:
             kernels, shard = job.kernels(job.rank), Shard(job.rank, job.size, group.add_up)
             decoder = Decoder(job.source.config, open_weights(job.source), kernels, shard)
         except Exception as error:
-            _send(replies, f"{type(error).__name__}: {error}")
+            pipe.send(f"{type(error).__name__}: {error}")
             return
-        _send(replies, None)
+        pipe.send(None)
         group.join(job.meeting, job.rank, job.size, kernels.device)
         caches: dict[tuple[int, int, int], DecoderCache] = {}
-        while order := _receive(orders, None):
+        while order := _receive(pipe, None):
             arrays, key, live = order
             caches = {each: caches[each] for each in live if each in caches}
             if key not in caches:
@@ -176,22 +178,15 @@ def _fetched(source: ModelSource) -> ModelSource:
     return replace(source, fetch_weights=partial(list, source.fetch_weights()), adapter=adapter)
 
 
-def _send(pipe: IO[bytes] | None, message: object) -> None:
-    assert pipe
-    pickle.dump(message, pipe)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes] | None, if_closed: object) -> Any:
-    assert pipe
+def _receive(pipe: Connection, if_closed: object) -> Any:
     try:
-        return pickle.load(pipe)
-    except (EOFError, pickle.UnpicklingError):
+        return pipe.recv()
+    except (EOFError, OSError):
         return if_closed
 
 
 def _dismiss(followers: list[subprocess.Popen[bytes]], folder: Path) -> None:
     for follower in followers:
-        with suppress(OSError), follower:
+        with follower:
             follower.kill()
     shutil.rmtree(folder, ignore_errors=True)

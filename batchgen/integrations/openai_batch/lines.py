@@ -9,12 +9,20 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from batchgen.errors import JobError
-from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.io.files import InputFile, local_stamp
 
 MAX_LINE_CHARACTERS = 64 << 20
 _PADDING = " \t\r\n\ufeff\x1a"  # files that were joined end to end have byte order marks inside
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class Refusal(Exception):
+    """Why one line gets no answer. `code` and `param` are as in the API's error object."""
+
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
 
 
 @dataclass(frozen=True, slots=True)

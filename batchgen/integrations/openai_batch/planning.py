@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from batchgen.grammar.text_formats import FreeText
 from batchgen.integrations.openai_batch.body import Body
-from batchgen.integrations.openai_batch.lines import Line
+from batchgen.integrations.openai_batch.lines import Line, Refusal
 from batchgen.integrations.openai_batch.questions import Questions
-from batchgen.integrations.openai_batch.refusal import Refusal
 from batchgen.integrations.openai_batch.requests import SeenIds, body_of, custom_id_of
 from batchgen.io.batches import Spool, spool
 from batchgen.pipeline.planner import Planner

@@ -8,7 +8,7 @@ from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.grammar.decoding.constraint import BudgetTooSmall
 from batchgen.integrations.openai_batch.body import Body
-from batchgen.integrations.openai_batch.refusal import Refusal
+from batchgen.integrations.openai_batch.lines import Refusal
 from batchgen.integrations.openai_batch.stopping import TextUntil
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.language_model import LanguageModel

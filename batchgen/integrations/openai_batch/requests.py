@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.errors import BatchgenError, JobError
-from batchgen.integrations.openai_batch.lines import read_lines
-from batchgen.integrations.openai_batch.refusal import Refusal
+from batchgen.integrations.openai_batch.lines import Refusal, read_lines
 from batchgen.io.files import InputFile
 
 URL = "/v1/chat/completions"

@@ -5,7 +5,7 @@ Callers only wait, so they can stop at once, even while the weights load or a lo
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -15,13 +15,26 @@ from weakref import WeakValueDictionary
 from batchgen.answering.answerer import Answered, Prompt, windows
 from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.settings import Demand
-from batchgen.integrations.sql.activity import Activity
 from batchgen.integrations.sql.memory import Memory
 from batchgen.job.spec import Job
 from batchgen.model.language_model import LanguageModel
 from batchgen.pipeline.answerers import on_this_machine, open_answerer
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
+
+
+@dataclass
+class Activity:
+    """What the functions of one registration have done so far."""
+
+    generated: int = 0
+    """Prompts that the model answered."""
+    load_seconds: float = 0.0
+    """Time spent waiting for imports and weights."""
+    watch: Callable[[], None] = field(default=lambda: None, repr=False)
+    """Called often, from any thread, while a function works. It may raise to stop the query."""
+    failure: BaseException | None = field(default=None, repr=False)
+    """What last stopped a query, which DuckDB passes on only as text."""
 
 
 @dataclass(eq=False)

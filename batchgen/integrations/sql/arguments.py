@@ -1,16 +1,28 @@
-"""Which of a prompt's variables each argument of a SQL function stands for."""
+"""A SQL function's arguments: their values, and which of a prompt's variables each stands for."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from duckdb.sqltypes import VARCHAR
 
 from batchgen.errors import JobError
 from batchgen.io.columns import match_name
+from batchgen.io.duck_types import portable_field
 from batchgen.job.spec import Job
-from batchgen.prompts.template import template_variables
+from batchgen.prompts.cells import read_column
+from batchgen.questions.binding import prompt_variables
+
+
+def read_rows(columns: Sequence[pa.ChunkedArray]) -> list[tuple[Any, ...]]:
+    """The same values as a job would read from the database, whatever the session's time zone."""
+    portable = (column.cast(portable_field("", column.type, VARCHAR).type) for column in columns)
+    return list(zip(*map(read_column, portable), strict=True))
 
 
 def argument_names(name: str, job: Job, args: Sequence[str] | None) -> list[str]:
     """The variables in the order of the arguments. Editing a prompt must never swap them unnoticed."""
-    variables = _job_variables(job)
+    variables = prompt_variables(job)
     if args is None:
         if len(variables) == 1:
             return variables
@@ -33,13 +45,3 @@ def argument_names(name: str, job: Job, args: Sequence[str] | None) -> list[str]
             f"({', '.join(names)}). List each of these once: {', '.join(variables)}."
         )
     return list(names)
-
-
-def _job_variables(job: Job) -> list[str]:
-    found = [job.messages] if job.messages else []
-    with job.blame("prompt"):
-        found += template_variables(job.prompt or "")
-    for name, question in (job.questions or {}).items():
-        with job.blame("questions", name, "prompt"):
-            found += template_variables(question.prompt or "")
-    return list(dict.fromkeys(found))

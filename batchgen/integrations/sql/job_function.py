@@ -7,8 +7,7 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
-from batchgen.integrations.sql.arguments import argument_names
-from batchgen.integrations.sql.chunks import read_rows
+from batchgen.integrations.sql.arguments import argument_names, read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash

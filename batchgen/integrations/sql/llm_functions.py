@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
-from batchgen.integrations.sql.chunks import read_rows
+from batchgen.integrations.sql.arguments import read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup, unanswered
 from batchgen.job.spec import INHERITED, Job, Origin
 from batchgen.questions.binding import bind, load_formats

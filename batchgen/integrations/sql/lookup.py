@@ -6,8 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Prompt
-from batchgen.integrations.sql.activity import Activity
-from batchgen.integrations.sql.answering_thread import AnsweringThreads, Order
+from batchgen.integrations.sql.answering_thread import Activity, AnsweringThreads, Order
 from batchgen.integrations.sql.interrupts import listening
 from batchgen.integrations.sql.memory import Memory
 from batchgen.job.locations import state_folder

@@ -14,8 +14,7 @@ from duckdb.func import ARROW, SPECIAL
 from duckdb.sqltypes import BOOLEAN, VARCHAR, DuckDBPyType
 
 from batchgen.errors import JobError
-from batchgen.integrations.sql.activity import Activity
-from batchgen.integrations.sql.answering_thread import AnsweringThreads
+from batchgen.integrations.sql.answering_thread import Activity, AnsweringThreads
 from batchgen.integrations.sql.job_function import JobFunction
 from batchgen.integrations.sql.llm_functions import LlmFunctions
 from batchgen.job.file import load_job

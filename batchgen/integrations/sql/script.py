@@ -12,7 +12,7 @@ import pyarrow as pa
 from duckdb import StatementType
 
 from batchgen.errors import BatchgenError, JobError
-from batchgen.integrations.sql.activity import Activity
+from batchgen.integrations.sql.answering_thread import Activity
 from batchgen.integrations.sql.registration import register, register_llm
 from batchgen.io.batches import Spool
 from batchgen.io.duck import Session, connect, local_database
@@ -25,6 +25,7 @@ from batchgen.job.file import load_job
 from batchgen.version import __version__
 
 _JOB = re.compile(r"\s*(\w+)\s*(?:\(([^=]*)\))?\s*=(.+)")
+_LLM = re.compile(r"llm_(choice|bool|json)", re.IGNORECASE)
 _QUERIES = (StatementType.SELECT, StatementType.MULTI, StatementType.EXECUTE, StatementType.CALL)
 _MACHINE_FAULTS = (duckdb.OutOfMemoryException, duckdb.InternalException, duckdb.FatalException)
 
@@ -41,12 +42,6 @@ class Script:
     output: str | None = None
 
 
-@dataclass(frozen=True)
-class Outcome:
-    rows: Spool | None  # those of the last statement, if it has any to give
-    output: str | None
-
-
 @dataclass
 class ScriptRun:
     script: Script
@@ -58,8 +53,8 @@ class ScriptRun:
         return sum(activity.generated for activity in self.activities)
 
     @contextmanager
-    def execute(self) -> Iterator[Outcome]:
-        """The database is closed again before the block starts, and the rows last until it ends."""
+    def execute(self) -> Iterator[tuple[Spool | None, str | None]]:
+        """The last statement's rows, which last for the block, and the output. The database is closed."""
         with tempfile.TemporaryDirectory(prefix="batchgen-") as name, ExitStack() as stack:
             scratch = Path(name)
             if sink := self._sink(scratch):
@@ -69,7 +64,7 @@ class ScriptRun:
             if sink and rows:
                 sink.check(rows.schema)
                 sink.publish(rows.schema, rows.batches(), {"version": __version__, "sql": self.script.text})
-            yield Outcome(rows, sink.name if sink else None)
+            yield rows, sink.name if sink else None
 
     def _sink(self, scratch: Path) -> Sink | None:
         if not self.script.output:
@@ -91,7 +86,9 @@ class ScriptRun:
             if failure := next((each.failure for each in self.activities if each.failure), None):
                 raise failure from None
             kind = BatchgenError if isinstance(error, _MACHINE_FAULTS) else JobError
-            raise kind(f"{error}{self._hint(str(error))}") from error
+            if isinstance(error, duckdb.CatalogException) and not script.model and _LLM.search(script.text):
+                raise kind(f"{error}\nPass --model NAME to get llm_choice, llm_bool and llm_json.") from error
+            raise kind(str(error)) from error
 
     def _statements(self, db: Session) -> list[duckdb.Statement]:
         """Checks all of them first, so that a slip in the last does not waste the work of the others."""
@@ -134,8 +131,3 @@ class ScriptRun:
         ):
             return None
         return copy_rows(db, relation, scratch, None)
-
-    def _hint(self, message: str) -> str:
-        if not self.script.model and re.search(r"name llm_(choice|bool|json) does not exist", message):
-            return "\nPass --model NAME to get llm_choice, llm_bool and llm_json."
-        return ""

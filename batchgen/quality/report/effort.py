@@ -17,7 +17,6 @@ Run = Mapping[str, Any]
 @dataclass(frozen=True)
 class Effort:
     runs: int
-    started: str
     seconds: float
     generated: int
     reused: int
@@ -49,7 +48,6 @@ def effort(runs: Sequence[Run]) -> Effort | None:
     ]
     return Effort(
         runs=len(runs),
-        started=runs[0].get("started", ""),
         seconds=total("run_seconds"),
         generated=generated,
         reused=reused,

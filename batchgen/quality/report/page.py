@@ -62,7 +62,7 @@ def write_report(job: Job, path: Path | None = None, gold: GoldOptions | None = 
 
 
 def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]:
-    work, fields = output.work, output.fields
+    work, fields, spec = output.work, output.fields, Locations.of(output.work.job).output
     gold, evaluation = _scores(db, output, options)
     error = Column(("_error" if "_error" in output.columns else "_status",), _shortened)
     spelled = [(field, replace(field.spelling(), keeps_empty=True)) for field in fields]
@@ -73,22 +73,19 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
         for n, field in enumerate(fields)
     )
     bins = rows.confidence_bins(db, output, gold.fields if gold else [])
-    scores = evaluation.fields if evaluation else {}
-    confusions = [(name, each) for name, field in scores.items() for each in field.confusions]
     return {
         "job": work.job.name,
-        "place": Locations.of(work.job).output.path
-        or f"{Locations.of(work.job).output.table} in {Locations.of(work.job).output.database}",
+        "place": spec.path or f"{spec.table} in {spec.database}",
         "metadata": {"model": work.job.model.name, "limit": None, "written": ""} | output.metadata,
         "key": output.key,
         "rows": count,
         "statuses": [Bar(status, statuses.get(status, 0), status) for status in STATUSES],
         "effort": effort(History(work.state.store, work.tables.sink).runs_behind(output.metadata.get("run"))),
         "evaluation": evaluation,
-        "confusions": sorted(confusions, key=lambda pair: -pair[1].count)[:_CONFUSIONS],
+        "confusions": evaluation and evaluation.commonest_confusions(_CONFUSIONS),
         "distributions": list(islice(spreads, MOST_FIELDS + 1)),
         "bins": bins,
-        "doubts": rows.least_certain(db, output, has_gold=gold is not None),
+        "doubts": rows.least_certain(db, output),
         "failures": rows.failures(db, output),
         "reasons": rows.reasons(db),
     }
@@ -149,7 +146,7 @@ def _percent(share: float) -> str:
     """Never rounds a few to none, or nearly all to all."""
     if 0 < share < 0.001 or 0.999 < share < 1:
         return "<0.1%" if share < 0.5 else ">99.9%"
-    return f"{share:.1%}".replace(".0%", "%") if share in (0, 1) else f"{share:.1%}"
+    return f"{share:.1%}" if share % 1 else f"{share:.0%}"
 
 
 def _clip(value: object, longest: int = _LONGEST_NAME) -> str:

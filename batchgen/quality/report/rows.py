@@ -1,15 +1,13 @@
 """Which rows to look at: the least certain and the failed, and how confidence is spread."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
-from batchgen.errors import JobError
 from batchgen.io.duck import Session
 from batchgen.prompts.cells import to_text
-from batchgen.prompts.template import template_variables
 from batchgen.quality.fields import AnswerField
 from batchgen.quality.tables import Output
+from batchgen.questions.binding import prompt_variables
 
 ROWS = 20
 BINS = 20
@@ -35,13 +33,6 @@ class Doubt:
     confidence: float
     correct: bool | None  # None without gold
     gold: str | None
-
-
-@dataclass(frozen=True)
-class Failure:
-    row: ShownRow
-    status: str
-    error: str | None
 
 
 @dataclass(frozen=True)
@@ -75,7 +66,7 @@ def confidence_bins(db: Session, output: Output, scored: Sequence[AnswerField]) 
     return [Bin(hits, misses, total - hits - misses) for total, hits, misses in triples]
 
 
-def least_certain(db: Session, output: Output, *, has_gold: bool) -> list[Doubt]:
+def least_certain(db: Session, output: Output) -> list[Doubt]:
     found = db.run(
         "SELECT n, min((confidence, own, field)) AS least"
         " FROM (FROM rated ORDER BY confidence, n, own LIMIT ?)"
@@ -85,24 +76,17 @@ def least_certain(db: Session, output: Output, *, has_gold: bool) -> list[Doubt]
     rows, doubts = _fetch(output, [n for n, _ in found]), []
     for n, (confidence, own, field) in found:
         [(answer,)] = db.run(f"SELECT a{own} FROM shown WHERE n = ?", [n])
-        graded = (
-            db.run("SELECT correct, gold FROM cells WHERE n = ? AND field = ?", [n, field])
-            if has_gold
-            else []
-        )
-        correct, gold = graded[0] if graded else (None, None)
+        query = f"SELECT correct, gold FROM cells WHERE n = {n} AND field = {field}"
+        correct, gold = next(iter(db.run(query) if field >= 0 else []), (None, None))
         doubts.append(Doubt(rows[n], output.fields[own].name, answer, confidence, correct, gold))
     return doubts
 
 
-def failures(db: Session, output: Output) -> list[Failure]:
-    """Those with no answer come first."""
-    found = db.run(
-        f"SELECT n, status, error FROM {_FAILED} ORDER BY status, n LIMIT ?",
-        [ROWS],
-    )
+def failures(db: Session, output: Output) -> list[tuple[ShownRow, str, str | None]]:
+    """Each with its status and error. Those with no answer come first."""
+    found = db.run(f"SELECT n, status, error FROM {_FAILED} ORDER BY status, n LIMIT {ROWS}")
     rows = _fetch(output, [n for n, *_ in found])
-    return [Failure(rows[n], status, error) for n, status, error in found]
+    return [(rows[n], status, error) for n, status, error in found]
 
 
 def reasons(db: Session) -> list[tuple[str, int]]:
@@ -130,10 +114,5 @@ def _fetch(output: Output, numbers: Sequence[int]) -> dict[int, ShownRow]:
 
 def _prompt_columns(output: Output) -> list[str]:
     """Those that the model read, as far as the output kept them."""
-    job = output.work.job
-    names = [job.messages] if job.messages else []
-    for template in filter(None, [job.prompt, *(spec.prompt for spec in job.asked.values())]):
-        with suppress(JobError):
-            names += template_variables(template)
-    kept = list(dict.fromkeys(filter(None, map(output.kept, names))))
+    kept = list(dict.fromkeys(filter(None, map(output.kept, prompt_variables(output.work.job)))))
     return (kept or [name for name in output.input_columns if name != output.key])[:_INPUT_COLUMNS]

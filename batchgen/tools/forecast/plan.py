@@ -3,8 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.pages import common_length
@@ -15,6 +14,7 @@ from batchgen.pipeline.planner import Planner
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.questions.prompter import Prompter
 from batchgen.store.worksheet import Worksheet
+from batchgen.summary import Result
 from batchgen.tools.forecast import timing
 from batchgen.tools.forecast.advice import hidden_labels, wasted_sharing
 from batchgen.tools.forecast.prefixes import Group, survey
@@ -36,8 +36,8 @@ class PrefixGroup:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The result of `batchgen.plan`, and the object that `--json` prints. `plan["rows"]` works too."""
+class Plan(Result):
+    """The result of `batchgen.plan`."""
 
     rows: int
     """Output rows: one for each input row and sample."""
@@ -72,12 +72,6 @@ class Plan:
     output: str
     state: str
     estimate: timing.Estimate | None = None
-
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.as_dict()[name]
 
 
 def make_plan(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from batchgen.answering.answerer import Prompt
+from batchgen.engine.pages import common_text_length
 
 _GROUPS = 5
 # Any two texts may start with the same few words. That is no group worth naming.
@@ -30,7 +31,7 @@ def with_overlap(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, int]]:
     """Each prompt, and how many characters it shares with the one before."""
     previous = ""
     for prompt in prompts:
-        yield prompt, _common_characters(previous, prompt.text)
+        yield prompt, common_text_length(previous, prompt.text)
         previous = prompt.text
 
 
@@ -58,12 +59,3 @@ def survey(prompts: Iterable[Prompt]) -> Survey:
         previous = prompt.text
     close_longer_than(0)
     return Survey(count, characters, characters - shared, [group for *_, group in sorted(best, reverse=True)])
-
-
-def _common_characters(a: str, b: str) -> int:
-    """By bisection, so that the comparing is done in C."""
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if b.startswith(a[low:middle], low) else (low, middle - 1)
-    return low

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -59,15 +60,10 @@ def widen_buffers(module: nn.Module, config: BridgeConfig) -> None:
 def called_by(run: Callable[[], object], module: nn.Module) -> set[str]:
     """The names of the modules that `run` calls."""
     called: set[str] = set()
-    hooks = [
-        part.register_forward_pre_hook(lambda *_, name=name: called.add(name))
-        for name, part in module.named_modules()
-    ]
-    try:
+    with ExitStack() as hooks:
+        for name, part in module.named_modules():
+            hooks.enter_context(part.register_forward_pre_hook(lambda *_, name=name: called.add(name)))
         run()
-    finally:
-        for hook in hooks:
-            hook.remove()
     return called
 
 

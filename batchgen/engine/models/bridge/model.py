@@ -1,6 +1,6 @@
 """A transformers model behind the engine's `Model` protocol."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from batchgen.engine.kernels.interface import (
     dtype_name,
     precision_to_expect,
 )
+from batchgen.engine.kernels.selfcheck import sample_batch
 from batchgen.engine.models.bridge import attention, loading
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION, STEP, PagedStep, Rehearsal
 from batchgen.engine.models.bridge.head import Finish, Head, ReachedHead, Tap
@@ -135,12 +136,6 @@ class BridgeModel:
 
 def _probe(other: Tensor, text: Tensor, start: int, stop: int) -> Batch:
     """The same stretch of two sequences, each on a page of its own. The second one's tokens choose."""
-    count = stop - start
-    return Batch(
-        tokens=torch.cat([other[start:stop], text[start:stop]]),
-        positions=torch.arange(start, stop, dtype=torch.int32).repeat(2),
-        owners=torch.arange(2, dtype=torch.int32).repeat_interleave(count),
-        page_tables=torch.arange(2, dtype=torch.int32)[:, None],
-        copies=torch.zeros(0, 3, dtype=torch.int32),
-        choosers=torch.arange(count, 2 * count, dtype=torch.int32),
-    )
+    batch = sample_batch([([0], start, stop), ([1], start, stop)])
+    tokens = torch.cat([other[start:stop], text[start:stop]])
+    return replace(batch, tokens=tokens, choosers=batch.owners.nonzero()[:, 0].int())
