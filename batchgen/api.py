@@ -86,8 +86,8 @@ def generate(data: object, /, **keys: Any) -> pa.Table:
     tables = MemoryTables(job, frame.table)
     with tempfile.TemporaryDirectory(prefix="batchgen-") as temporary:
         store = AnswerStore(state_folder(job) or Path(temporary))
-        with store.scratch() as scratch:
-            run_rows(Workspace(job, State(job, store, scratch), tables), tables.sink, Progress(Options()))
+        with store.scratch() as scratch, Progress(Options()).running() as progress:
+            run_rows(Workspace(job, State(job, store, scratch), tables), tables.sink, progress)
     return frame.with_index(tables.sink.table, tables.assembly.kept, job.samples or 1)
 
 

@@ -98,14 +98,6 @@ class Summary(Usage, Result):
         finally:
             self.load_seconds += time.monotonic() - start
 
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        """Stops the clock after the block, however it ends."""
-        try:
-            yield
-        finally:
-            self.stop_clock()
-
     def mark_time(self) -> None:
         """The last point is always the latest, and the others thin out as the run grows."""
         points, now = self.timeline, self.elapsed

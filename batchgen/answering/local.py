@@ -50,7 +50,8 @@ class LocalAnswerer:
         return len(self._backlog) + (self._engine.num_waiting if self._engine else 0)
 
     def submit(self, prompts: Sequence[Prompt]) -> None:
-        self._backlog += tokenize(prompts)
+        for entry in tokenize(prompts):  # a later attempt goes first, while its prefix is in the cache
+            self._backlog.insert(0 if entry[0].attempt else len(self._backlog), entry)
         self._fill()
 
     def step(self) -> list[Answered]:
@@ -91,7 +92,8 @@ class LocalAnswerer:
             self._requests[request] = prompt, guide
 
     def _finish(self, completion: Completion) -> Answered:
-        (prompt, guide), usage = self._requests.pop(completion.request), self._usage
+        prompt, guide = self._requests.pop(completion.request)
+        usage = Usage() if prompt.wants_odds else self._usage  # calibration's answers are not the job's
         question, prompt_tokens = prompt.question, len(completion.request.prompt)
         usage.output_tokens += len(completion.tokens)
         usage.forced_tokens += completion.num_forced

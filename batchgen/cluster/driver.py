@@ -8,7 +8,7 @@ from functools import partial
 
 from batchgen.answering.answerer import Answered, Prompt
 from batchgen.cluster.allocation import Allocation
-from batchgen.cluster.messages import Backend, Report, Row, Unit
+from batchgen.cluster.messages import Backend, Report, SentPrompt, Unit
 from batchgen.cluster.pool import Member, WorkerPool
 from batchgen.cluster.queue import WorkQueue
 from batchgen.cluster.setup import WorkerSetup
@@ -38,7 +38,7 @@ class _Lane:
     """The way to one process."""
 
     orders: deque[_Order] = field(default_factory=deque)  # to deliver in turn, as each builds on the last
-    last_row: Row | None = None
+    last_row: SentPrompt | None = None
     last_prefiller: Member | None = None
     parcels_sent: int = 0  # in calls that have not returned
     report: Report = field(default_factory=Report)  # the latest
@@ -79,7 +79,7 @@ class Driver:
                 self._on_loaded()
             return []
         queue = self.queue
-        queue.ended = queue.hungry
+        queue.ended, queue.answered_by = queue.hungry, {}
         self._hand_out()
         self._even_out()
         self._deliver()
@@ -123,15 +123,15 @@ class Driver:
             tokens = min(tokens, PARCEL_BYTES // member.loaded.cache_bytes_per_token)
         if not (items := self.queue.take(member.number, tokens)):
             return False
-        lane, order = self._lanes[member], _Order(Unit([_row(item.prompt) for item in items]))
+        lane, order = self._lanes[member], _Order(Unit([_sent(item.prompt) for item in items]))
         questions = {item.prompt.question for item in items}
-        self._pool.teach(member, questions)
+        self._pool.send_questions(member, questions)
         free = [each for each in self._pool.ready(prefill=True) if each.calls < CALLS_AHEAD]
         # A row that may be what crashed a worker must not take a prefill worker with it each time.
         if free and not any(item.crashes > 1 for item in items):
             prefiller = min(free, key=lambda each: (each.calls, each is not lane.last_prefiller))
             order.prefiller = lane.last_prefiller = prefiller
-            self._pool.teach(prefiller, questions)
+            self._pool.send_questions(prefiller, questions)
             then = partial(self._prefilled, prefiller, order)
             self._pool.call(prefiller, then, "prefill", order.unit.rows, lane.last_row)
         lane.orders.append(order)
@@ -189,6 +189,7 @@ class Driver:
             self._fruitless_losses = 0
             if prompt := self.queue.finish(answer.key, attempt):
                 self._finished.append(Answered(prompt, answer, retryable, odds))
+                self.queue.answered_by[answer.key] = member.number
             elif report.usage.generated:  # two workers answered it
                 report.usage.generated -= 1
         self._pool.account(member, report)
@@ -200,7 +201,7 @@ class Driver:
             return
         self._lanes.pop(member, None)
         if culprit := self.queue.lose(member.number):
-            self._condemn(culprit, reason)
+            self._fail(culprit, reason)
         self._fruitless_losses += 1
         if self._fruitless_losses > FRUITLESS_LOSSES * len(self._pool.members):
             raise BatchgenError(
@@ -208,7 +209,7 @@ class Driver:
                 "If they ran out of memory, lower `engine.kv_cache` or use fewer workers."
             )
 
-    def _condemn(self, item: Item, reason: str) -> None:
+    def _fail(self, item: Item, reason: str) -> None:
         key = item.prompt.key
         self.queue.finish(key, item.prompt.attempt)
         error = f"this row crashed {item.crashes} workers, the last two alone: {reason}"
@@ -217,6 +218,6 @@ class Driver:
         self._finished.append(Answered(item.prompt, answer))
 
 
-def _row(prompt: Prompt) -> Row:
+def _sent(prompt: Prompt) -> SentPrompt:
     fingerprint = prompt.question.fingerprint
-    return Row(prompt.key, fingerprint, prompt.text, prompt.sample, prompt.attempt, prompt.wants_odds)
+    return SentPrompt(prompt.key, fingerprint, prompt.text, prompt.sample, prompt.attempt, prompt.wants_odds)

@@ -9,7 +9,7 @@ from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Usage
 
 
-class Row(NamedTuple):
+class SentPrompt(NamedTuple):
     """A prompt, with its question by fingerprint."""
 
     key: bytes
@@ -31,7 +31,7 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Unit:
-    rows: Sequence[Row]
+    rows: Sequence[SentPrompt]
     parcel: object | None = None  # names the rows' KV pages in the object store
 
 

@@ -83,11 +83,13 @@ class WorkerPool:
         member.calls += 1
         self._calls[self._backend.call(member.process, method, *arguments)] = member, then
 
-    def teach(self, member: Member, questions: Iterable[Question]) -> None:
+    def send_questions(self, member: Member, questions: Iterable[Question]) -> None:
         """Sends those that it lacks. Calls run in order, so it has them for the next."""
         if new := {each.fingerprint: each for each in questions if each.fingerprint not in member.questions}:
             member.questions.update(new)
-            self.call(member, lambda _: None, "learn", [PortableQuestion.of(each) for each in new.values()])
+            self.call(
+                member, lambda _: None, "add_questions", [PortableQuestion.of(each) for each in new.values()]
+            )
 
     def listen(self, timeout: float) -> None:
         """Hands each result that has come to its `then`, in the order of the calls."""

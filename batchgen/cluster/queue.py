@@ -43,6 +43,7 @@ class WorkQueue:
     def __init__(self, count: int, workers: int) -> None:
         """`count` is how many prompts to expect."""
         self.ended = False  # whether no more prompts are on their way, so that a short range may go out
+        self.answered_by: dict[bytes, int] = {}  # the workers of the latest answers
         self._range_rows = max(1, min(-(-count // workers), WINDOW_ROWS // workers))
         self._range_characters = WINDOW_CHARACTERS // workers
         self._unassigned: list[Item] = []
@@ -68,7 +69,12 @@ class WorkQueue:
     def add(self, prompts: Iterable[Prompt]) -> None:
         for prompt in prompts:
             self._open[prompt.key] = item = measure(prompt, self._last_text or "")
-            if self._last_text is not None and not prompt.attempt:
+            if prompt.attempt and prompt.key in self.answered_by:  # that worker has its prefix
+                share = self._shares[self.answered_by[prompt.key]]
+                share.ahead.insert(0, item)
+                share.cost += item.cost
+                continue
+            if self._last_text is not None:
                 self._free = min(self._free, item.shared)
             self._unassigned.append(item)
             self._characters, self._last_text = self._characters + len(prompt.text), prompt.text

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from batchgen.answering.answerer import Prompt
 from batchgen.answering.local import LocalAnswerer, tokenize
 from batchgen.cluster.folders import Arrival, Folder
-from batchgen.cluster.messages import Loaded, Reply, Report, Row, Unit
+from batchgen.cluster.messages import Loaded, Reply, Report, SentPrompt, Unit
 from batchgen.cluster.setup import PortableQuestion, WorkerSetup
 from batchgen.engine.resources import free_memory
 from batchgen.questions.question import Question
@@ -85,7 +85,7 @@ class Worker:
         page_bytes = self._handoff.bytes_per_token if self._handoff else 0
         return Loaded(engine.kernels, engine.precision, *sizes, page_bytes), report
 
-    def learn(self, questions: Sequence[PortableQuestion]) -> None:
+    def add_questions(self, questions: Sequence[PortableQuestion]) -> None:
         self._questions |= {question.fingerprint: self._build(question) for question in questions}
 
     def work(self, units: Sequence[Unit], recall: Collection[bytes]) -> Report:
@@ -107,7 +107,7 @@ class Worker:
             report.waiting, report.unopened = answerer.waiting, len(set(self._parcels.values()))
         return report
 
-    def prefill(self, rows: Sequence[Row], previous: Row | None) -> Report:
+    def prefill(self, rows: Sequence[SentPrompt], previous: SentPrompt | None) -> Report:
         """Computes the rows' pages for a worker that was last given `previous`, and so has its pages."""
         assert self._handoff
         with self._reporting() as report:
@@ -121,7 +121,7 @@ class Worker:
             report.parcel = self._put({rows[index].key: each for index, each in pages.items()})
         return report
 
-    def _prompts(self, rows: Sequence[Row]) -> list[Prompt]:
+    def _prompts(self, rows: Sequence[SentPrompt]) -> list[Prompt]:
         return [
             Prompt(key, self._questions[question], text, sample, attempt=attempt, wants_odds=wants_odds)
             for key, question, text, sample, attempt, wants_odds in rows

@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.formats import compression_of
 from batchgen.io.remote import SCHEME, remote_error
-from batchgen.text.encoding import encoding_of
+from batchgen.text.encoding import encoding_of, is_plain
 
 _BLOCK = 1 << 16
 
@@ -43,9 +43,9 @@ class InputFile:
             sample = b""
             for block in islice(iter(lambda: stream.read(_BLOCK), b""), rows and 256 + rows):
                 sample = sample[-_BLOCK:] + block
-                if not block.isascii():
+                if not is_plain(block):
                     break
-            return encoding_of(sample, stream.read(3))
+            return encoding_of(sample + stream.read(_BLOCK))
 
     @contextmanager
     def reading(self, kind: str) -> Iterator[None]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
 from batchgen.io.batches import bounded
@@ -13,7 +12,6 @@ from batchgen.io.sources.source import Source
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import STATUS_COLUMNS, STATUSES, AnswerColumns, first_clash, severity
 from batchgen.prompts.template import find_column
-from batchgen.questions.fitting import INPUT_CUT
 
 _SAMPLE = pa.field("_sample", pa.int64())
 _BATCH_SLOTS = 8192
@@ -92,7 +90,7 @@ class Assembly:
 
         levels = severity(answers["status"])
         new = answers["new"].to_numpy(zero_copy_only=False)
-        only_cut = pc.starts_with(answers["error"], INPUT_CUT).fill_null(False).to_numpy(zero_copy_only=False)
+        only_cut = answers["only_cut"].to_numpy(zero_copy_only=False)
         failed = new & np.isin(levels, (STATUSES.index("truncated"), STATUSES.index("error"))) & ~only_cut
         for status, count in zip(STATUSES, np.bincount(by_row(levels), minlength=len(STATUSES)), strict=True):
             tally.statuses[status] += int(count)

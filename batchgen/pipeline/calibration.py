@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from batchgen.answering.answerer import Prompt, answer_all
+from batchgen.answering.answerer import Answerer, Prompt, answer_all
 from batchgen.engine.settings import Demand
 from batchgen.io.sources.source import Source
 from batchgen.job.spec import Job
@@ -13,10 +13,10 @@ from batchgen.pipeline.answerers import open_answerer
 from batchgen.pipeline.progress import Progress
 from batchgen.prompts.cells import rows_of
 from batchgen.questions.fitting import Fitted
-from batchgen.questions.priors import LabelOdds, estimate_priors
+from batchgen.questions.priors import LabelOdds, Priors, estimate_priors
 from batchgen.questions.prompter import Prompter, Row
+from batchgen.questions.question import Question
 from batchgen.store.answers import AnswerStore
-from batchgen.summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -35,45 +35,43 @@ def calibrated(job: Job, prompters: Sequence[Prompter], store: AnswerStore) -> l
 
 
 def store_priors(
-    job: Job, prompter: Prompter, source: Source, store: AnswerStore, progress: Progress
+    job: Job, prompters: Sequence[Prompter], source: Source, store: AnswerStore, progress: Progress
 ) -> None:
     """A table with no row to ask about stores none, and leaves the estimate to a later run."""
-    question, model = prompter.question, prompter.question.model
-    fitted = map(prompter.prompt, _sample(source, prompter))
-    texts = sorted(each.text for each in fitted if isinstance(each, Fitted))
-    if not texts:
-        return
+    model, summary, start = prompters[0].question.model, progress.summary, progress.options.start_engine
+    # Each round returns to the same prompts, so the cache must last.
+    demand = replace(Demand.unplanned(model.config.context_length), requests=SAMPLE_ROWS)
+    progress.enter("loading")
+    with open_answerer(job, model, demand, summary, start, lambda: progress.enter("calibrating")) as answerer:
+        for prompter in prompters:
+            fitted = map(prompter.prompt, _sample(source, prompter))
+            if texts := sorted(each.text for each in fitted if isinstance(each, Fitted)):
+                priors = _estimate(prompter.question, texts, answerer, progress)
+                store.write_note(_note(job, prompter), {"rows": len(texts), "priors": priors})
+
+
+def _estimate(question: Question, texts: Sequence[str], answerer: Answerer, progress: Progress) -> Priors:
     if len(texts) < _FEW_ROWS:
         log.warning(
             "`calibrate` has only %d rows to learn from. Use --fresh once the table has grown.", len(texts)
         )
-    # Each round returns to the same prompts, so the cache must last.
-    demand, own = replace(Demand.unplanned(model.config.context_length), requests=len(texts)), Summary()
-    start_engine = progress.options.start_engine
-    progress.enter("loading")
-    with open_answerer(
-        job, model, demand, own, start_engine, lambda: progress.enter("calibrating")
-    ) as answerer:
-        for _ in range(ROUNDS):
-            # Rows may repeat, and each one counts.
-            prompts = [
-                Prompt(question.key(f"{number} {text}"), question, text, wants_odds=True)
-                for number, text in enumerate(texts)
-            ]
-            odds: dict[bytes, Sequence[LabelOdds]] = {}
-            for finished in answer_all(answerer, prompts):
-                odds |= {each.prompt.key: each.odds for each in finished}
-                progress.report()
-            found = estimate_priors(
-                (each for prompt in prompts for each in odds[prompt.key]), model.vocabulary
-            )
-            question = question.with_priors({**(question.priors or {}), **found})
-            if not question.priors:
-                log.warning("`calibrate` has no effect: the answers hold no choice among listed values.")
-                break
-    progress.summary.computed_tokens += own.computed_tokens
-    progress.summary.load_seconds += own.load_seconds
-    store.write_note(_note(job, prompter), {"rows": len(texts), "priors": question.priors})
+    priors: Priors = {}
+    for _ in range(ROUNDS):
+        # Rows may repeat, and each one counts.
+        prompts = [
+            Prompt(question.key(f"{n} {text}"), question, text, wants_odds=True)
+            for n, text in enumerate(texts)
+        ]
+        odds: dict[bytes, Sequence[LabelOdds]] = {}
+        for finished in answer_all(answerer, prompts):
+            odds |= {each.prompt.key: each.odds for each in finished}
+            progress.report()
+        seen = (each for prompt in prompts for each in odds[prompt.key])
+        if not (priors := {**priors, **estimate_priors(seen, question.model.vocabulary)}):
+            log.warning("`calibrate` has no effect: the answers hold no choice among listed values.")
+            break
+        question = question.with_priors(priors)
+    return priors
 
 
 def _sample(source: Source, prompter: Prompter) -> Iterator[Row]:

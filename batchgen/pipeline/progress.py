@@ -1,7 +1,9 @@
 """How a run is asked to go, and how it tells its caller where it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Self
 
 from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.errors import Unfinished
@@ -25,6 +27,17 @@ class Progress:
 
     options: Options = field(default_factory=Options)
     summary: Summary = field(default_factory=Summary)
+    lifetime: ExitStack = field(default_factory=ExitStack)
+
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        """`lifetime` closes after the clock stops: leaving a cluster takes seconds that nothing needs."""
+        with self.lifetime:
+            try:
+                yield self
+                self.enter("done")
+            finally:
+                self.summary.stop_clock()
 
     def enter(self, phase: Phase) -> None:
         self.summary.phase = phase

@@ -10,7 +10,7 @@ from batchgen.io.sinks.sink import Sink
 from batchgen.job.spec import Job
 from batchgen.pipeline.answerers import check_answerer
 from batchgen.pipeline.assembly import Tally
-from batchgen.pipeline.generation import generated
+from batchgen.pipeline.generation import answer_pending
 from batchgen.pipeline.history import History, now
 from batchgen.pipeline.planner import Planner, Schedule
 from batchgen.pipeline.progress import Options, Progress
@@ -38,7 +38,7 @@ class Rows(Protocol):
     def check(self) -> pa.Schema:
         """Raises for all that can be told without rendering a row, and returns the output's schema."""
 
-    def learn(self, progress: Progress) -> None:
+    def prepare(self, progress: Progress) -> None:
         """Stores what the prompts take from the input as a whole, such as priors."""
 
     def schedule(self, planner: Planner, on_rows: Callable[[int], None]) -> Schedule: ...
@@ -52,19 +52,16 @@ class Rows(Protocol):
 
 def run_job(job: Job, options: Options | None = None, summary: Summary | None = None) -> Summary:
     """From the job's `input` to its `output`."""
-    progress = Progress(options or Options(), summary or Summary())
-    with progress.summary.timed():
+    with Progress(options or Options(), summary or Summary()).running() as progress:
         limit, fresh = progress.options.limit, progress.options.fresh
         with open_workspace(job, limit=limit, fresh=fresh) as work, work.tables.sink.lock():
             run_rows(work, _destination(work.tables, progress.options), progress)
-        progress.enter("done")
     return progress.summary
 
 
 def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
     """Does nothing when the last run's output is still the right one. The caller holds the sink's lock."""
     job, state, summary, options = rows.job, rows.state, progress.summary, progress.options
-    check_answerer(job)
     with summary.loading():
         model = state.model
     summary.model, summary.revision = model.checkpoint.name, model.checkpoint.commit
@@ -72,6 +69,7 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
     history, stamp = History(state.store, sink), rows.stamp()
     if not (state.fresh or options.retry_errors) and history.recall(stamp, summary):
         return
+    check_answerer(job)
     with summary.loading(), job.blame("model"):
         model.load_tokenizer()
     schema = rows.check()
@@ -79,16 +77,16 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
         sink.check(schema)
     with history.recording(stamp, summary, fresh=state.fresh) as record:
         state.open_for_run()
-        rows.learn(progress)
+        rows.prepare(progress)
         progress.enter("planning")
         with state.until_published(), Worksheet(state.scratch) as sheet:
             planner = Planner(sheet, state, retry_errors=options.retry_errors)
             schedule = rows.schedule(planner, progress.count_rows)
-            with generated(job, model, schedule, state.store, progress) as repeatable:
-                progress.enter("publishing")
-                batches = _judged(rows, sheet.answers(state.store), progress)
-                sink.publish(schema, batches, _metadata(rows, record.id))
-        record.answers, record.repeatable = schedule.counts.keyed, repeatable
+            record.repeatable = answer_pending(job, model, schedule, state.store, progress)
+            record.answers = schedule.counts.keyed
+            progress.enter("publishing")
+            batches = _judged(rows, sheet.answers(state.store), progress)
+            sink.publish(schema, batches, _metadata(rows, record.id))
         state.store.compact()
 
 
@@ -106,7 +104,7 @@ def _judged(rows: Rows, answers: Iterator[pa.RecordBatch], progress: Progress) -
         summary.exit_code = TOO_MANY_ERRORS
         log.error(
             "%s of the %s new rows failed or were closed at `max_tokens`, which is more than "
-            "`max_error_rate` (%s) allows. The output gives each one's reason.",
+            "`max_error_rate` (%s) allows. The output gives each one's reason, in `_error` if it is a table.",
             *(f"{tally.new_failed:,}", f"{tally.new:,}", rows.job.max_error_rate),
         )
 

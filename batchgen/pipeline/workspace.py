@@ -73,13 +73,13 @@ class Workspace:
             log.warning("%s", note)
         return self.tables.assembly.schema
 
-    def learn(self, progress: Progress) -> None:
+    def prepare(self, progress: Progress) -> None:
+        store, prompters = self.state.store, self.prompters  # binding them chooses the orders
         if self.tables.limit is None:  # a trial is often made on a stand-in for the real table
             self._orders.pin()
-        store = self.state.store
-        for each in self.prompters if self.state.fresh else calibrated(self.job, self.prompters, store):
-            if each.question.needs_priors:
-                store_priors(self.job, each, self.tables.beyond_limit(), store, progress)
+        known = prompters if self.state.fresh else calibrated(self.job, prompters, store)
+        if lacking := [each for each in known if each.question.needs_priors]:
+            store_priors(self.job, lacking, self.tables.beyond_limit(), store, progress)
 
     def schedule(self, planner: Planner, on_rows: Callable[[int], None] = lambda count: None) -> Schedule:
         prompters = calibrated(self.job, self.prompters, self.state.store)

@@ -8,8 +8,6 @@ from batchgen.prompts.cells import to_text
 from batchgen.prompts.messages import read_turns
 from batchgen.questions.question import Question
 
-INPUT_CUT = "the input was cut"
-
 
 @dataclass(frozen=True, slots=True)
 class Fitted:
@@ -71,7 +69,9 @@ def shorten(
         return None
     names = ", ".join(f"`{column}` from {length:,}" for column, length in lengths.items() if length > cap)
     return Fitted(
-        fitted.text, fitted.most_tokens, f"{INPUT_CUT} to fit the context: {names} to {cap:,} characters"
+        fitted.text,
+        fitted.most_tokens,
+        f"the input was cut to fit the context: {names} to {cap:,} characters",
     )
 
 

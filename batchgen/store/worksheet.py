@@ -50,7 +50,7 @@ _PROMPT = pa.schema(
 )
 _STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", TRANSIENT))
 _PLACED = _STORED.append(pa.field("slot", pa.int64()))
-_ANSWER = _STORED.append(pa.field("new", pa.bool_()))
+_ANSWER = _STORED.append(pa.field("new", pa.bool_())).append(pa.field("only_cut", pa.bool_()))
 
 
 # Rendered prompts can be far larger than their rows, so they are written out by size.
@@ -234,8 +234,9 @@ def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int)
 
 def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.RecordBatch:
     """A slot's own status stands if it has no answer, or if its input was cut and the answer is fine."""
-    was_cut = pc.and_(pc.equal(own["status"], "truncated"), pc.equal(stored["status"], "ok"))
-    use_own = pc.or_(stored["status"].is_null(), was_cut.fill_null(False))
+    was_cut = pc.and_(pc.equal(own["status"], "truncated"), pc.equal(stored["status"], "ok")).fill_null(False)
+    use_own = pc.or_(stored["status"].is_null(), was_cut)
     status, error = (pc.if_else(use_own, own[name], stored[name]) for name in ("status", "error"))
     changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
+    changed["only_cut"] = was_cut
     return pa.record_batch([changed[n] if n in changed else stored[n] for n in _ANSWER.names], schema=_ANSWER)

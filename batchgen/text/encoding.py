@@ -1,29 +1,32 @@
 """Turning the bytes of a person's file into text."""
 
+import re
 from pathlib import Path
-
-from charset_normalizer import from_bytes
 
 from batchgen.errors import JobError
 
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_NOT_WESTERN = re.compile(rb"\0|[\xb0-\xff]{4}")  # nearly any bytes are valid cp1252, other scripts' too
+# A text is judged by its mark, or up to its first line that is not ASCII, so that later damage is an error.
+_SAMPLE = re.compile(rb"(?:\xff\xfe|\xfe\xff)..|[^\0\x80-\xff]*[\x80-\xff][^\0\n]*\n|.*", re.DOTALL)
 
-def encoding_of(data: bytes, following: bytes = b"") -> str:
-    """The codec for `data`. Where that is cut from a longer text, `following` is its next three bytes."""
-    # Given a free choice, the library takes short UTF-8 or cp1252 for UTF-16, and refuses odd-looking text.
-    unmarked = ["utf_16_le", "utf_16_be"] if data.count(0) > len(data) // 8 else ["utf_8", "cp1252"]
-    known = ["utf_16", "utf_32", *unmarked]
-    matches = [
-        match
-        for end in range(len(following) + 1)
-        for match in from_bytes(
-            data + following[:end], cp_isolation=known, threshold=99, preemptive_behaviour=False
-        )
-        if not str(match).startswith("\ufffe")  # a mark read in the wrong byte order
-    ]
-    best = max(
-        matches, key=lambda m: (m.encoding == "utf_8", len(str(m).encode("ascii", "ignore"))), default=None
+
+def is_plain(data: bytes) -> bool:
+    return data.isascii() and b"\0" not in data
+
+
+def encoding_of(data: bytes) -> str:
+    """The codec for a text that starts with `data`."""
+    if is_plain(data):  # which spares most commands a tenth of a second of imports
+        return "utf-8"
+    from chardet import detect
+
+    sample = next(_SAMPLE.finditer(data))[0]
+    known = _UNICODE + ["cp1252"] * (not _NOT_WESTERN.search(sample))
+    found = detect(
+        sample, max_bytes=len(sample), include_encodings=known, no_match_encoding="utf-8", compat_names=False
     )
-    return best.encoding if best else "utf_8"
+    return found["encoding"] or "utf-8"
 
 
 def decode(data: bytes, name: object) -> str:

@@ -10,7 +10,7 @@ from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.job.spec import Job
 from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.assembly import Tally
-from batchgen.pipeline.generation import generated
+from batchgen.pipeline.generation import answer_pending
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.prompts.cells import rows_of
@@ -91,12 +91,10 @@ def _answers(work: Workspace, start_engine: EngineStarter) -> Sequence[dict[str,
     """Stored answers are copied to a store that is then thrown away, and the rest are generated into it."""
     job, state, store = on_this_machine(work.job), work.state, AnswerStore(work.state.scratch / "preview")
     assembly, progress = work.tables.assembly, Progress(Options(start_engine=start_engine))
-    with work.scheduled() as schedule:
+    with progress.running(), work.scheduled() as schedule:
         keys = [key for batch in schedule.sheet.distinct() for key in batch["key"].to_pylist()]
         store.add(list(state.store.lookup(keys).values()))
-        with generated(job, state.model, schedule, store, progress):
-            table = pa.Table.from_batches(
-                work.assemble(schedule.sheet.answers(store), Tally()), assembly.schema
-            )
+        answer_pending(job, state.model, schedule, store, progress)
+        table = pa.Table.from_batches(work.assemble(schedule.sheet.answers(store), Tally()), assembly.schema)
     own = [name for name in assembly.schema.names[len(assembly.kept) :] if name != "_sample"]
     return list(table.select(own).to_pylist()[:: job.samples or 1])

@@ -3,6 +3,7 @@
 import json
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from batchgen.answering.answerer import Prompt, answer_all
 from batchgen.answering.retries import ATTEMPTS
 from batchgen.engine.settings import Demand
+from batchgen.errors import JobError
 from batchgen.job.file import load_job
 from batchgen.model.language_model import find_model
 from batchgen.pipeline.answerers import open_answerer
@@ -116,6 +118,24 @@ def test_an_answer_that_stays_invalid_is_tried_again_and_then_an_error(asking):
     assert replace(answered.prompt, attempt=0) == prompt
     assert answered.answer.status == "error" and f"after {ATTEMPTS} attempts" in answered.answer.error
     assert (asking.summary.generated, asking.summary.retries) == (1, ATTEMPTS - 1)
+
+
+def test_a_later_attempt_finds_its_prefix_in_the_cache(asking):
+    texts = sorted(f"{number} {'q z ' * 40}" for number in range(240))
+    with asking.open(len(texts), lambda prompt: "ab") as answerer:
+        finished(answerer, asking.prompts(texts, schema=None, regex=r"(\w)\1"))
+    assert asking.summary.retries > len(texts) and asking.summary.computed_tokens < len(texts) * 300
+
+
+def test_it_answers_again_after_a_start_that_failed(asking):
+    with asking.open(2) as answerer:
+        with (
+            patch.object(Replier, "__call__", side_effect=JobError("no weights")),
+            pytest.raises(JobError, match="no weights"),
+        ):
+            finished(answerer, asking.prompts(["red"]))
+        answerer.cancel()
+        assert said(finished(answerer, asking.prompts(["moss"]))) == ["moss"]
 
 
 def test_an_answer_that_runs_out_of_tokens_is_closed_and_marked(asking):

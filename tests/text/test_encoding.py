@@ -35,5 +35,5 @@ def test_short_and_odd_text_comes_back(encoding):
     words = WESTERN if encoding == "cp1252" else WESTERN + OTHER
     for _ in range(200):
         lines = (",".join(rng.choices(words, k=rng.randint(1, 4))) for _ in range(rng.choice([1, 2, 8])))
-        text = "id\n" + "\n".join(lines)
+        text = "id,name,text\n" + "\n".join(lines)
         assert decode(text.encode(encoding), "the text") == text

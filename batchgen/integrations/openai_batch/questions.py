@@ -35,6 +35,7 @@ class Questions:
         self._question = lru_cache(KEPT)(self._make_question)
         self._format = lru_cache(KEPT)(self._make_format)
         self.plain = self._ask(load_format(base=job.base), QuestionSpec())
+        self.plain.compile()  # a fault of the model's must not be blamed on each request
 
     def recipe(self, body: Body) -> str:
         job, form = self._job, body.form()

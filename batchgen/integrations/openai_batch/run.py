@@ -1,4 +1,4 @@
-"""The way of a batch file: lines -> requests -> plan -> engine -> state -> responses."""
+"""The way of a batch file: lines -> requests -> plan -> Answerer -> store -> responses."""
 
 import hashlib
 import json
@@ -60,8 +60,7 @@ def run_batch(files: BatchFiles, options: Options, summary: Summary) -> Summary:
     file = find_file(files.input)
     sink = _open_output(files.output, file)
     summary.output = sink.name
-    progress = Progress(options, summary)
-    with summary.timed():
+    with Progress(options, summary).running() as progress:
         model = choose_model(file, files.model)
         with sink.lock():
             sink.check(RESPONSES)
@@ -76,7 +75,6 @@ def run_batch(files: BatchFiles, options: Options, summary: Summary) -> Summary:
                     with summary.loading():
                         requests = _Requests(job, state, files, file)
                     run_rows(requests, sink, progress)
-        progress.enter("done")
     return summary
 
 
@@ -105,7 +103,7 @@ class _Requests:
     def check(self) -> pa.Schema:
         return RESPONSES
 
-    def learn(self, progress: Progress) -> None:
+    def prepare(self, progress: Progress) -> None:
         """No request depends on another."""
 
     def schedule(self, planner: Planner, on_rows: Callable[[int], None]) -> Schedule:

@@ -1,6 +1,5 @@
 """A text file that holds a table, and the line that a fault is on."""
 
-import codecs
 import io
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,7 +56,7 @@ def open_text(file: InputFile, encoding: str | None, limit: int | None) -> TextF
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise JobError(f"{file.name} is {kind}.")
-    text = TextFile(file, encoding or codecs.lookup(file.encoding(limit)).name)
+    text = TextFile(file, encoding or file.encoding(limit))
     if text.encoding == "cp1252" and not encoding:
         log.warning(
             "%s is not UTF-8, so it was read as cp1252. If letters look wrong, set `encoding`.", file.name

@@ -76,13 +76,6 @@ def test_guesses_are_announced_and_a_clean_file_is_quiet(tmp_path, caplog):
     assert "line 3 was taken as the header" in caplog.text and "read as cp1252" in caplog.text
 
 
-def test_another_code_page_gets_a_warning_whose_remedy_works(tmp_path, caplog):
-    content = "id,text\n1,Привет\n".encode("cp1251")
-    load(tmp_path, content)
-    assert "set `encoding`" in caplog.text
-    assert load(tmp_path, content, encoding="cp1251")[0]["text"] == "Привет"
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_a_character_that_straddles_the_sample_stays_whole(tmp_path, monkeypatch, encoding):
     monkeypatch.setattr("batchgen.io.files._BLOCK", 16)
@@ -152,6 +145,13 @@ def test_tsv_with_and_without_quoting(tmp_path):
             {"escape": "\\"},
             'a "b" c',
         ),
+        (
+            "id,text\n1,Привет\n".encode("cp1251"),
+            "line 2: .*not valid utf-8",
+            {"encoding": "cp1251"},
+            "Привет",
+        ),
+        ("id,text\n1,你好\n".encode("gbk"), "line 2: .*`encoding`", {"encoding": "gbk"}, "你好"),
         ("id,text\n1,あ、い\n".encode("shift_jis"), "line 2: .*`encoding`", {"encoding": "sjis"}, "あ、い"),
     ],
 )
@@ -164,7 +164,7 @@ def test_a_bad_file_gets_its_line_and_a_remedy_that_works(tmp_path, content, mes
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("id,text\n1,“a”\n".encode() + b"2,caf\xe9\n", "line 3: the text is not valid utf-8"),
+        ("id,text\n1,café\n".encode() + b"2,caf\xe9\n", "line 3: the text is not valid utf-8"),
         ("id,text\n1,a\n".encode("utf-16") + b"\0\xd8x\0", "not valid utf"),
         (b"PK\x03\x04rest", "Excel workbook"),
         (gzip.compress(b"id\n", mtime=0), "Add .gz"),
@@ -213,3 +213,9 @@ def test_random_tables_from_the_csv_module_come_back(tmp_path, delimiter):
             writer.writerows([names, *table])
         expected = [{name: cell or None for name, cell in zip(names, row, strict=True)} for row in table]
         assert read(tmp_path, name).to_pylist() == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_large_file_that_goes_on_in_another_script(tmp_path, encoding):
+    texts = ["plain words"] * 200 + ["Доставка задержалась на несколько дней"] * 2000
+    assert [row["t"] for row in load(tmp_path, "\n".join(["t", *texts]).encode(encoding))] == texts
