@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from batchgen.questions.checks import Rejection, Row
 from batchgen.questions.priors import LabelOdds
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
@@ -21,6 +22,8 @@ class Prompt:
     slots: int = 1  # how many of the output's answers it gives
     attempt: int = 0  # a later one follows a rejected answer, and is free to differ from it
     wants_odds: bool = False  # for calibration
+    rejection: Rejection | None = None  # of the last attempt, to show to the model
+    rows: Sequence[Row] = ()  # those that have this prompt, for the job's `check`
 
 
 @dataclass(frozen=True, slots=True)

@@ -128,8 +128,13 @@ def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
 def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, AnswerGuide]:
     question, sampling = prompt.question, prompt.question.sampling
     constraint, tokens = question.compiled.constraint, tokens or [question.model.start_token]
+    was_told = False
+    if rejection := prompt.rejection:
+        shown = question.compiled.encoder.encode_with(prompt.text, rejection.answer, rejection.reply)
+        if was_told := len(shown) <= question.compiled.prompt_limit:
+            tokens = shown
     budget = min(question.max_tokens, question.compiled.room - len(tokens))
-    if prompt.attempt:
+    if prompt.attempt > was_told:  # a model that has heard the reason first gets to give its best answer
         temperature = max(sampling.temperature, RETRY_TEMPERATURE)
         sampling = Sampling(temperature, seed=sampling.seed, attempt=prompt.attempt)
     if prompt.sample and question.sampling.temperature:

@@ -1,4 +1,4 @@
-"""Wraps any Answerer, and asks again after an answer that is not acceptable."""
+"""Wraps any Answerer, and asks again after an answer that is invalid or that a check rejects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -29,13 +29,16 @@ class Retrying:
         finished, again = [], []
         for answered in self.inner.step():
             prompt, answer = answered.prompt, answered.answer
-            if not answered.retryable or prompt.wants_odds:
+            check = None if prompt.wants_odds else prompt.question.check
+            rejection = check(answer.text, prompt.rows) if check and answer.text is not None else None
+            if not (rejection or answered.retryable) or prompt.wants_odds:
                 finished.append(answered)
             elif prompt.attempt + 1 < ATTEMPTS:
-                again.append(replace(prompt, attempt=prompt.attempt + 1))
+                again.append(replace(prompt, attempt=prompt.attempt + 1, rejection=rejection))
             else:
-                error = f"{answer.error} (after {ATTEMPTS} attempts)"
-                finished.append(Answered(prompt, replace(answer, error=error)))
+                error = f"{rejection.error if rejection else answer.error} (after {ATTEMPTS} attempts)"
+                failure = replace(answer, status="error", text=None, error=error, filled=(), confidence=None)
+                finished.append(Answered(prompt, replace(failure, rejected=answer.text)))
         if again:
             self.usage.retries += len(again)
             self.usage.generated -= len(again)  # a prompt counts once, when its last attempt ends

@@ -220,4 +220,12 @@ class Driver:
 
 def _sent(prompt: Prompt) -> SentPrompt:
     fingerprint = prompt.question.fingerprint
-    return SentPrompt(prompt.key, fingerprint, prompt.text, prompt.sample, prompt.attempt, prompt.wants_odds)
+    return SentPrompt(
+        prompt.key,
+        fingerprint,
+        prompt.text,
+        prompt.sample,
+        prompt.attempt,
+        prompt.wants_odds,
+        prompt.rejection,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from batchgen.questions.checks import Rejection
 from batchgen.questions.priors import LabelOdds
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Usage
@@ -18,6 +19,7 @@ class SentPrompt(NamedTuple):
     sample: int
     attempt: int
     wants_odds: bool
+    rejection: Rejection | None
 
 
 class Reply(NamedTuple):

@@ -18,7 +18,7 @@ from batchgen.questions.priors import Priors
 from batchgen.questions.question import Question
 from batchgen.version import __version__
 
-_WORDING = {"prompt", "schema_", "choices", "regex", "grammar"}
+_WORDING = {"prompt", "schema_", "choices", "regex", "grammar", "check"}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class AnswerFormat(ABC):
     shortest: tuple[Closed, ...]
     usual_tokens: int
     has_vetoes = False
+    has_objections = False
 
     def compile(
         self, vocabulary: Vocabulary, *, max_tokens: int | None, thinking: Thinking | None = None
@@ -56,6 +57,14 @@ class AnswerFormat(ABC):
 
     @abstractmethod
     def problem(self, text: str) -> str | None: ...
+
+    def objection(self, text: str) -> str | None:
+        """Why a Python type refuses a valid answer. It runs the user's code, and may raise anything."""
+        return None
+
+    def parse(self, text: str) -> object:
+        """An answer as a Python value."""
+        return text
 
     def summarise(self, prefix: bytes) -> PrefixSummary | None:
         return PrefixSummary(prefix) if len(prefix) <= MAX_VERBATIM else None

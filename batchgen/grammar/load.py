@@ -1,7 +1,6 @@
 """From what a job says to an answer format."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ from batchgen.errors import JobError
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
-from batchgen.grammar.python_types import from_type, import_type
+from batchgen.grammar.python_types import from_type
 from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
+from batchgen.grammar.user_code import REFERENCE, imported
 from batchgen.text.encoding import read_text
 from batchgen.text.yamlfile import read_yaml
 
@@ -48,8 +48,9 @@ def _from_text(text: str, base: Path) -> AnswerFormat:
         return JsonFormat(_parse_json(read_text(base / text, MAX_SOURCE_BYTES), str(base / text)))
     if text.lower().endswith((".yaml", ".yml")):
         return JsonFormat(read_yaml(base / text).value)
-    if re.fullmatch(r"\w[\w.]*:[\w.]+", text):
-        return import_type(text, base)
+    if REFERENCE.fullmatch(text):
+        with imported(text, base, "schema") as kind:
+            return from_type(kind)
     raise JobError(f"schema: {text[:80]!r} is not a JSON Schema, a .json or .yaml file, or `module:Name`")
 
 

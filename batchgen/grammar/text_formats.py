@@ -96,6 +96,9 @@ class Choices(_TextFormat):
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return [pa.array([self._values.get(text) for text in texts], self.fields[0].type)]
 
+    def parse(self, text: str) -> object:
+        return self._values.get(text)
+
     def open_labels(self, prefix: bytes) -> OpenLabels | None:
         return among(self._texts, prefix)
 

@@ -27,6 +27,7 @@ _QUESTION = {
     "seed": "Randomness depends only on this, the prompt and the sample's number.",
     "confidence": "Add `_confidence`, with a probability for each field.",
     "calibrate": "Estimate the model's bias towards each label on a sample of the table, and divide it out.",
+    "check": "A function (answer, row), as module:name, that accepts an answer or gives a reason to redo it.",
 }
 _PLACE = {
     "database": "A DuckDB file.",
@@ -159,6 +160,8 @@ def _property(section: str, key: str, generated: Schema) -> Schema:
     generated = {name: value for name, value in generated.items() if name not in ("default", "title")}
     if key == "schema":
         generated = {"type": ["object", "string", "boolean", "null"]}
+    if key == "check":
+        generated = {"type": ["string", "null"]}
     if short := _SHORT_FORMS.get((section, key)):
         generated = {"anyOf": [*short, *generated.get("anyOf", [generated])]}
     return {name: note for name, note in notes.items() if note is not None} | generated

@@ -12,7 +12,7 @@ from batchgen.job.spec import Job, Origin
 from batchgen.text.yamlfile import Location, parse_yaml, read_yaml
 
 _SHORT_FORMS = {"model": "name", "input": "path", "output": "path"}
-_TEXT_KEYS = {"prompt", "system", "regex", "grammar", "query", "prefix", "revision"}
+_TEXT_KEYS = {"prompt", "system", "regex", "grammar", "query", "prefix", "revision", "check"}
 _PATH_KEYS = {"state", "input", "input.path", "input.database", "output", "output.path", "output.database"}
 _PATH_OR_NAME_KEYS = {"model", "model.name", "model.adapter", "engine.speculate", "schema", "grammar"}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -39,7 +40,9 @@ def _path_as_text(value: object) -> object:
 
 
 def _name_of(value: object) -> str:
-    return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else str(value)
+    return (
+        f"{value.__module__}:{value.__qualname__}" if isinstance(value, type | FunctionType) else str(value)
+    )
 
 
 # Behind a validator, a bound would be missing from the JSON Schema.
@@ -119,6 +122,7 @@ class QuestionSpec(Section):
     seed: int = 0
     confidence: bool = False
     calibrate: bool = False
+    check: Any = None
 
     @property
     def forms(self) -> dict[str, Any]:
@@ -237,8 +241,8 @@ class Job(QuestionSpec):
         if self.examples and self.questions:
             problem = "would differ by question and stop the sharing. Put them in each question's prompt."
             raise self.error(("examples",), problem)
-        if self.questions and self.forms:
-            raise self.error((next(iter(self.forms)),), "belongs inside each of the `questions`.")
+        if self.questions and (self.forms or self.check):
+            raise self.error((next(iter(self.forms), "check"),), "belongs inside each of the `questions`.")
         for name, question in (self.questions or {}).items():
             if question.prompt is None:
                 raise self.error(("questions", name), "needs a `prompt`.")

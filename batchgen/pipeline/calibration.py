@@ -12,9 +12,10 @@ from batchgen.job.spec import Job
 from batchgen.pipeline.answerers import open_answerer
 from batchgen.pipeline.progress import Progress
 from batchgen.prompts.cells import rows_of
+from batchgen.questions.checks import Row
 from batchgen.questions.fitting import Fitted
 from batchgen.questions.priors import LabelOdds, Priors, estimate_priors
-from batchgen.questions.prompter import Prompter, Row
+from batchgen.questions.prompter import Prompter
 from batchgen.questions.question import Question
 from batchgen.store.answers import AnswerStore
 

@@ -1,8 +1,9 @@
 """Decides which prompts to run, and in which order. A slot is one question about one output row."""
 
+import pickle
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -12,8 +13,10 @@ from batchgen.answering.answerer import Answered, Prompt
 from batchgen.engine.pages import common_length
 from batchgen.engine.settings import Demand
 from batchgen.io.sources.source import Source
+from batchgen.pipeline.rechecking import Verdicts, recheck
 from batchgen.pipeline.state import State
 from batchgen.prompts.cells import rows_of
+from batchgen.questions.checks import Check, Rejection, Row
 from batchgen.questions.fitting import Fitted, Unfit
 from batchgen.questions.prompter import Prompter
 from batchgen.questions.question import Question
@@ -21,6 +24,7 @@ from batchgen.store.answers import StoredAnswer
 from batchgen.store.worksheet import Counts, Slot, Worksheet
 
 _NAMED_PROBLEMS = 3
+_REASON_TOKENS = 2048  # at most
 
 # From a slot's question number and its text on the worksheet, to its question and the prompt's text.
 Lookup = Callable[[int, str], tuple[Question, str]]
@@ -35,6 +39,7 @@ class Schedule:
     slots_per_row: int
     demand: Demand
     lookup: Lookup
+    rejections: Mapping[bytes, Rejection]  # of stored answers, by key
 
     @property
     def rows(self) -> int:
@@ -64,32 +69,53 @@ class Schedule:
         return (self._prompt(entry) for entry in entries if entry["failure"] is None)
 
     def _prompt(self, entry: dict[str, Any]) -> Prompt:
-        return Prompt(
-            entry["key"], *self.lookup(entry["question"], entry["text"]), entry["sample"], entry["slots"]
+        key, (question, text) = entry["key"], self.lookup(entry["question"], entry["text"])
+        prompt = Prompt(key, question, text, entry["sample"], entry["slots"])
+        if not question.check:
+            return prompt
+        rows = [entry["row"], *sorted(self.sheet.other_rows.get(key, ()))] if entry["row"] else []
+        rejection = self.rejections.get(key)  # the stored answer was the first attempt
+        return replace(
+            prompt, attempt=int(bool(rejection)), rejection=rejection, rows=list(map(pickle.loads, rows))
         )
 
 
 class Planner:
     """Takes every slot in output order, and then gives the schedule."""
 
-    def __init__(self, sheet: Worksheet, state: State, *, retry_errors: bool = False) -> None:
+    def __init__(
+        self,
+        sheet: Worksheet,
+        state: State,
+        *,
+        retry_errors: bool = False,
+        on_rows: Callable[[int], None] = lambda count: None,
+    ) -> None:
         self.outcomes = Counter[str]()  # of the slots that are cut, or have no prompt
         self.problems: dict[int, str] = {}  # the first few rows that fail or are cut, with their reasons
         self._sheet = sheet
         self._state = state
         self._retry_errors = retry_errors
+        self.on_rows = on_rows  # told of each batch of output rows that has been read
         self._longest = 0  # tokens in a prompt and its answer, at most
 
     def add(
-        self, question: Question, outcome: Fitted | Unfit, number: int = 0, sample: int = 0, ending: str = ""
+        self,
+        question: Question,
+        outcome: Fitted | Unfit,
+        number: int = 0,
+        sample: int = 0,
+        ending: str = "",
+        row: Row | None = None,
     ) -> None:
         """`number` and `ending`, which follows the text on the worksheet, lead back to `question`."""
         if isinstance(outcome, Fitted):
             length = outcome.most_tokens + question.compiled.most_output
-            self._longest = max(self._longest, min(length, question.model.config.context_length))
+            self._longest = max(self._longest, length)
             status = "truncated" if outcome.cut else None
             key = question.key(outcome.text, sample)
-            self._sheet.add(Slot(key, number, sample, outcome.text + ending, status, outcome.cut))
+            cells = None if row is None else pickle.dumps(row)
+            self._sheet.add(Slot(key, number, sample, outcome.text + ending, status, outcome.cut, row=cells))
             self.outcomes["cut"] += bool(outcome.cut)
             return
         self.outcomes[outcome.kind] += 1
@@ -100,17 +126,23 @@ class Planner:
                 Slot(question.failure_key(outcome.evidence), number, 0, "", failure=outcome.reason)
             )
 
-    def schedule(self, lookup: Lookup, slots_per_row: int = 1, shared_tokens: int = 0) -> Schedule:
-        state = self._state
-        counts = self._sheet.prepare(
+    def schedule(
+        self, lookup: Lookup, checks: Sequence[Check | None] = (None,), shared_tokens: int = 0
+    ) -> Schedule:
+        """`checks` has an entry for each of a row's slots."""
+        state, sheet, verdicts = self._state, self._sheet, Verdicts()
+        counts = sheet.prepare(
             state.store, fresh=state.fresh, retry_errors=self._retry_errors, since=state.since
         )
-        demand = Demand(counts.pending, self._longest, shared_tokens)
-        return Schedule(self._sheet, counts, slots_per_row, demand, lookup)
+        if any(checks) and not state.fresh:
+            verdicts = recheck(sheet.stored(state.store, state.since), checks, lambda: self.on_rows(0))
+            counts = sheet.revise(verdicts.failed, () if self._retry_errors else verdicts.standing)
+        # A rejected answer is shown to the model again, with the reason.
+        longest = 2 * self._longest + _REASON_TOKENS if any(checks) else self._longest
+        demand = Demand(counts.pending, min(longest, state.model.config.context_length), shared_tokens)
+        return Schedule(sheet, counts, len(checks), demand, lookup, verdicts.failed)
 
-    def schedule_table(
-        self, source: Source, prompters: Sequence[Prompter], samples: int, on_rows: Callable[[int], None]
-    ) -> Schedule:
+    def schedule_table(self, source: Source, prompters: Sequence[Prompter], samples: int) -> Schedule:
         """One slot for each sample of each question."""
         columns, rows = dict.fromkeys(name for each in prompters for name in each.wording.columns), 0
         for batch in source.batches(list(columns)):
@@ -119,10 +151,17 @@ class Planner:
                 outcomes = [each.prompt(row) for each in prompters]
                 for sample in range(samples):
                     for number, outcome in enumerate(outcomes):
-                        self.add(prompters[number].question, outcome, number, sample)
+                        self.add(
+                            prompters[number].question,
+                            outcome,
+                            number,
+                            sample,
+                            row=prompters[number].for_check(row),
+                        )
                         if len(self.problems) < _NAMED_PROBLEMS and outcome.problem:
                             self.problems.setdefault(rows, outcome.problem)
-            on_rows(batch.num_rows * samples)
+            self.on_rows(batch.num_rows * samples)
         first, *others = (each.question.compiled.encoder.shared for each in prompters)
         shared = min([len(first), *(common_length(first, other) for other in others)])
-        return self.schedule(lambda number, text: (prompters[number].question, text), len(prompters), shared)
+        checks = [each.question.check for each in prompters]
+        return self.schedule(lambda number, text: (prompters[number].question, text), checks, shared)

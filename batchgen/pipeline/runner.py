@@ -1,7 +1,7 @@
 """The way of a row: source -> prompt -> plan -> Answerer -> store -> assemble -> sink."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 import pyarrow as pa
@@ -41,7 +41,7 @@ class Rows(Protocol):
     def prepare(self, progress: Progress) -> None:
         """Stores what the prompts take from the input as a whole, such as priors."""
 
-    def schedule(self, planner: Planner, on_rows: Callable[[int], None]) -> Schedule: ...
+    def schedule(self, planner: Planner) -> Schedule: ...
 
     def assemble(self, answers: Iterator[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:
         """The output's batches, from each slot's answer."""
@@ -80,8 +80,8 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
         rows.prepare(progress)
         progress.enter("planning")
         with state.until_published(), Worksheet(state.scratch) as sheet:
-            planner = Planner(sheet, state, retry_errors=options.retry_errors)
-            schedule = rows.schedule(planner, progress.count_rows)
+            planner = Planner(sheet, state, retry_errors=options.retry_errors, on_rows=progress.count_rows)
+            schedule = rows.schedule(planner)
             record.repeatable = answer_pending(job, model, schedule, state.store, progress)
             record.answers = schedule.counts.keyed
             progress.enter("publishing")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from batchgen.pipeline.progress import Progress
 from batchgen.pipeline.state import State
 from batchgen.pipeline.tables import JobTables, Tables
 from batchgen.prompts.ordering import MOST_CELLS
-from batchgen.questions.binding import advice, bind
+from batchgen.questions.binding import advice, bind, runs_user_code
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import AnswerStore
@@ -48,6 +48,8 @@ class Workspace:
 
     def stamp(self) -> str | None:
         source, forms = self.tables.stamp(), self.tables.formats.values()
+        if runs_user_code(self.job, self.tables.formats):
+            return None  # the user's code may have changed, or whatever it reads
         formats = [(each.fingerprint, each.describe(), str(each.fields)) for each in forms]
         parts = [
             __version__,
@@ -81,9 +83,9 @@ class Workspace:
         if lacking := [each for each in known if each.question.needs_priors]:
             store_priors(self.job, lacking, self.tables.beyond_limit(), store, progress)
 
-    def schedule(self, planner: Planner, on_rows: Callable[[int], None] = lambda count: None) -> Schedule:
+    def schedule(self, planner: Planner) -> Schedule:
         prompters = calibrated(self.job, self.prompters, self.state.store)
-        return planner.schedule_table(self.tables.source, prompters, self.job.samples or 1, on_rows)
+        return planner.schedule_table(self.tables.source, prompters, self.job.samples or 1)
 
     @contextmanager
     def scheduled(self) -> Iterator[Schedule]:

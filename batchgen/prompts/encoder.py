@@ -18,6 +18,9 @@ class Encoder(Protocol):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
+    def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
+        """The prompt, then an answer that the model gave to it, and the user's reply to that."""
+
     def most_tokens(self, text: str) -> int:
         """An upper bound on the prompt's length that needs no tokenizing."""
 
@@ -34,6 +37,7 @@ class TurnEncoder:
     ) -> None:
         self._tokenizer = tokenizer
         self._leading = list(leading)
+        self._layout, self._preamble = layout, preamble
         self._frame: Callable[[str], str] = lambda text: layout(
             [*preamble, {"role": "user", "content": text}]
         )
@@ -60,6 +64,10 @@ class TurnEncoder:
         encoded = self._tokenizer.encode([self._frame(self._tokenizer.shield(text)) for text in texts])
         return [self.shared + ids if self.shared else self._led(ids) for ids in encoded]
 
+    def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
+        turns = _messages(self._tokenizer, [("user", text), ("assistant", answer), ("user", reply)])
+        return self._led(self._tokenizer.encode([self._layout([*self._preamble, *turns])])[0])
+
     def most_tokens(self, text: str) -> int:
         return len(self.shared) + len(self._leading) + self._frame_bytes + _most_tokens(text)
 
@@ -68,28 +76,37 @@ class TurnEncoder:
 
 
 class ConversationEncoder:
-    """For a text that is a JSON list of [role, content]. `system` goes first unless they have their own."""
+    """For a text that is a JSON list of [role, content].
+
+    The preamble goes first, unless they start with a system message of their own.
+    """
 
     shared = ()
 
     def __init__(
-        self, tokenizer: PromptTokenizer, layout: Layout, system: str, leading: Sequence[int]
+        self, tokenizer: PromptTokenizer, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
     ) -> None:
         self._tokenizer = tokenizer
         self._layout = layout
-        self._system = [{"role": "system", "content": system}] if system else []
+        self._preamble = list(preamble)
         self._leading = list(leading)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._leading + ids for ids in self._tokenizer.encode([self._frame(text) for text in texts])]
 
+    def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
+        return self.encode([json.dumps([*json.loads(text), ("assistant", answer), ("user", reply)])])[0]
+
     def most_tokens(self, text: str) -> int:
         return len(self._leading) + _most_tokens(self._frame(text))
 
     def _frame(self, text: str) -> str:
-        shield = self._tokenizer.shield
-        messages = [{"role": shield(role), "content": shield(content)} for role, content in json.loads(text)]
-        return self._layout(messages if messages[0]["role"] == "system" else self._system + messages)
+        messages = _messages(self._tokenizer, json.loads(text))
+        return self._layout(messages if messages[0]["role"] == "system" else self._preamble + messages)
+
+
+def _messages(tokenizer: PromptTokenizer, turns: Sequence[Sequence[str]]) -> list[Message]:
+    return [{"role": tokenizer.shield(role), "content": tokenizer.shield(content)} for role, content in turns]
 
 
 def _most_tokens(text: str) -> int:

@@ -12,6 +12,7 @@ from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.language_model import LanguageModel
 from batchgen.prompts.chat import Preamble
 from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables
+from batchgen.questions.checks import load_check
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.prompter import Prompter, Wording
 from batchgen.questions.question import Question
@@ -26,6 +27,11 @@ def load_formats(job: Job) -> Formats:
         with job.blame(*_place(name), next(iter(spec.forms), "schema")):
             formats[name] = load_format(**spec.forms, base=job.base)
     return formats
+
+
+def runs_user_code(job: Job, formats: Formats) -> bool:
+    """Whether Python code of the user's, which no key or stamp covers, has a say in the answers."""
+    return any(spec.check or formats[name].has_objections for name, spec in job.asked.items())
 
 
 def bind(
@@ -96,7 +102,9 @@ def _prompter(
 
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
     preamble = Preamble(system, examples, job.chat, conversation=messages is not None)
-    question = Question(model, job.model.precision, answer_format, spec, preamble)
+    with job.blame(*_place(name), "check"):
+        check = load_check(spec.check, answer_format, job.base)
+    question = Question(model, job.model.precision, answer_format, spec, preamble, check=check)
     try:
         with job.blame(*_place(name), "max_tokens" if spec.max_tokens else next(iter(spec.forms), "model")):
             compiled = question.compile()

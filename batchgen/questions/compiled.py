@@ -18,11 +18,8 @@ class CompiledQuestion:
             )
         else:
             framing = plain_framing(tokenizer, verbatim=not preamble.chat)
-        self.encoder: Encoder = (
-            ConversationEncoder(tokenizer, framing.layout, preamble.system, framing.leading)
-            if preamble.conversation
-            else TurnEncoder(tokenizer, framing.layout, preamble.messages(), framing.leading)
-        )
+        kind = ConversationEncoder if preamble.conversation else TurnEncoder
+        self.encoder: Encoder = kind(tokenizer, framing.layout, preamble.messages(), framing.leading)
         self.constraint = form.compile(model.vocabulary, max_tokens=max_tokens, thinking=framing.thinking)
         # A generous budget must not crowd out the prompt: a long row gets what the context has left.
         self.room = model.config.context_length - self.constraint.thinking_tokens

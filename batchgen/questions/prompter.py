@@ -1,17 +1,14 @@
 """Turns a row into the prompt for one question, or says why it cannot be asked."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from batchgen.prompts.messages import read_turns
 from batchgen.prompts.template import RowTemplate
+from batchgen.questions.checks import Row
 from batchgen.questions.fitting import Fitted, Unfit, fit_text, shorten
 from batchgen.questions.question import Question
-
-Row = Mapping[str, Any]
 
 SEPARATOR = "\n\n"
 _SKIPPED = Unfit("skipped", "every column that the prompt uses is NULL")
@@ -71,6 +68,11 @@ class Prompter:
         except Exception as error:  # a template runs the user's expressions on the row's values
             reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
             return Unfit("failed", reason, f"{reason} {[row[column] for column in wording.columns]!r}")
+
+    def for_check(self, row: Row) -> Row | None:
+        """The cells that the job's `check` gets, if it has one."""
+        check = self.question.check
+        return {column: row[column] for column in self.wording.columns} if check and check.function else None
 
     def _fit(self, row: Row) -> Fitted | Unfit:
         return fit_text(self.question, self.wording.render(row))

@@ -12,6 +12,7 @@ from batchgen.grammar.decoding.constraint import usual_budget
 from batchgen.job.spec import QuestionSpec
 from batchgen.model.language_model import LanguageModel
 from batchgen.prompts.chat import Preamble
+from batchgen.questions.checks import Check
 from batchgen.questions.compiled import CompiledQuestion
 from batchgen.questions.priors import Priors
 
@@ -27,6 +28,7 @@ class Question:
     spec: QuestionSpec
     preamble: Preamble
     priors: Priors | None = None
+    check: Check | None = None
 
     @cached_property
     def compiled(self) -> CompiledQuestion:

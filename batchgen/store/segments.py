@@ -32,6 +32,7 @@ SCHEMA = pa.schema(
         ("confidence", pa.list_(pa.float32())),
         ("prompt_tokens", pa.int32()),
         ("output_tokens", pa.int32()),
+        ("rejected", pa.large_string()),  # older segments lack it
     ]
 )
 

@@ -5,7 +5,7 @@ answers stay in spill files; memory holds only the keys and a few numbers for ea
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -21,7 +21,7 @@ from batchgen.errors import BatchgenError
 from batchgen.io.batches import Cursor, Spool, SpoolWriter, bounded, conform, only_rows
 from batchgen.io.disk import remove
 from batchgen.store.answers import AnswerStore
-from batchgen.store.keys import Keys, Mask, as_keys, distinct_keys, find
+from batchgen.store.keys import KEY, Keys, Mask, as_keys, distinct_keys, find
 from batchgen.store.segments import (
     NOWHERE,
     SCHEMA,
@@ -43,16 +43,22 @@ _SLOT = pa.schema(
         ("status", pa.string()),
         ("error", pa.string()),
         ("failure", pa.string()),
+        ("row", pa.large_binary()),
     ]
 )
-_PROMPT = pa.schema(
-    [*(field for field in _SLOT if field.name not in ("status", "error")), ("slots", pa.int64())]
+_FIRST_SLOT = [name for name in _SLOT.names if name not in ("status", "error")]
+_PROMPT = pa.schema([*map(_SLOT.field, _FIRST_SLOT), ("slots", pa.int64())])
+_PLACED = pa.schema(
+    [*(field for field in SCHEMA if field.name not in ("key", TRANSIENT)), ("slot", pa.int64())]
 )
-_STORED = pa.schema(field for field in SCHEMA if field.name not in ("key", "written", TRANSIENT))
-_PLACED = _STORED.append(pa.field("slot", pa.int64()))
-_ANSWER = _STORED.append(pa.field("new", pa.bool_())).append(pa.field("only_cut", pa.bool_()))
-
-
+_STORED = _PLACED.names[:-1]
+_ANSWER = pa.schema(
+    [
+        *(SCHEMA.field(n) for n in _STORED if n not in ("written", "rejected")),
+        ("new", pa.bool_()),
+        ("only_cut", pa.bool_()),
+    ]
+)
 # Rendered prompts can be far larger than their rows, so they are written out by size.
 _BUFFER_CHARACTERS = 8 << 20
 _BUFFER_SLOTS = 16_384
@@ -66,6 +72,7 @@ class Slot(NamedTuple):
     status: str | None = None  # with `error`, what is known of it before any answer
     error: str | None = None
     failure: str | None = None  # the error to store under its key, in place of asking
+    row: bytes | None = None  # whatever the prompt's check needs of it
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,8 @@ class Worksheet:
         self._buffer: list[Slot] = []
         self._count = self._characters = 0
         self._pending: Mask | None = None
+        self.other_rows: dict[bytes, set[bytes]] = {}
+        """By key, the rows that differ from a prompt's first. It is complete once a prompt has been read."""
         self._sorted: dict[bool, SortedRuns] = {}
 
     def __enter__(self) -> Self:
@@ -113,10 +122,19 @@ class Worksheet:
             return again[latest_places(segments, self._keys)]
 
         self._sorted.clear()
-        self._pending = pending = unanswered([]) if fresh else store.read(unanswered)
+        self._pending = unanswered([]) if fresh else store.read(unanswered)
+        return self.revise()
+
+    def revise(self, pending: Collection[bytes] = (), settled: Collection[bytes] = ()) -> Counts:
+        """Overrules `prepare` for some keys, before any prompt is read."""
+        assert self._pending is not None, "call prepare first"
+        for keys, value in ((pending, True), (settled, False)):
+            self._pending[find(self._keys, np.array(list(keys), KEY))[1]] = value
         prompts = self._prompt_of[self._prompt_of != NOWHERE]
-        stored = len(prompts) - int(np.count_nonzero(pending[prompts]))
-        return Counts(self._count, len(prompts), len(pending), int(np.count_nonzero(pending)), stored)
+        stored = len(prompts) - int(np.count_nonzero(self._pending[prompts]))
+        return Counts(
+            self._count, len(prompts), len(self._keys), int(np.count_nonzero(self._pending)), stored
+        )
 
     def pending(self) -> Iterator[pa.RecordBatch]:
         """Each prompt with no usable answer, once, sorted by text, question and sample."""
@@ -130,16 +148,15 @@ class Worksheet:
         """Every slot's answer, in the order added. `new` says that its key was pending."""
         assert self._pending is not None, "call prepare first"
         is_new = np.append(self._pending, False)
-        placed = store.read(
-            lambda segments: sort_rows(self._folder, _PLACED, ["slot"], self._place(store, segments))
-        )
-        try:
-            slots = Cursor(self._slots.batches(["status", "error"]))
-            for stored in placed.batches():
-                own = pa.concat_batches(list(slots.take(stored.num_rows)))
-                yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
-        finally:
-            placed.discard()
+        for own, stored in self._beside_stored(store, ["status", "error"], whole=True):
+            yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
+
+    def stored(self, store: AnswerStore, since: int) -> Iterator[pa.RecordBatch]:
+        """The slots whose answer was written at or after `since`, each with its row and that answer."""
+        for own, stored in self._beside_stored(store, ["key", "question", "row"], whole=False):
+            for name in ("text", "rejected", "error"):
+                own = own.append_column(name, stored[name])
+            yield own.filter(pc.greater_equal(stored["written"], since))
 
     def unused(self, store: AnswerStore) -> int:
         """How many stored answers belong to no slot."""
@@ -152,6 +169,20 @@ class Worksheet:
         count = self.unused(store)
         store.retain(self._keys)
         return count
+
+    def _beside_stored(
+        self, store: AnswerStore, columns: Sequence[str], *, whole: bool
+    ) -> Iterator[tuple[pa.RecordBatch, pa.RecordBatch]]:
+        """The slots' columns in order, and their answers. With `whole`, every key must have one."""
+        placed = store.read(
+            lambda segments: sort_rows(self._folder, _PLACED, ["slot"], self._place(store, segments, whole))
+        )
+        try:
+            slots = Cursor(self._slots.batches(columns))
+            for stored in placed.batches():
+                yield pa.concat_batches(list(slots.take(stored.num_rows))), stored
+        finally:
+            placed.discard()
 
     def _flush(self) -> None:
         if self._buffer:
@@ -198,18 +229,33 @@ class Worksheet:
             return
         shares = np.bincount(self._prompt_of + 1)[1:]
         unseen = np.append(chosen, False)
-        start = 0
-        for batch in self._slots.batches(_PROMPT.names[:-1]):
-            prompts, rows = np.unique(self._prompt_of[start : start + batch.num_rows], return_index=True)
+        start, first_rows = 0, np.zeros(len(unseen), np.int64)
+        for batch in self._slots.batches(_FIRST_SLOT):
+            numbers = self._prompt_of[start : start + batch.num_rows]
+            prompts, rows = np.unique(numbers, return_index=True)
             start += batch.num_rows
+            if batch["row"].null_count < batch.num_rows:
+                self._note_other_rows(batch, numbers, first_rows)
             wanted = unseen[prompts]
             unseen[prompts] = False
             yield batch.take(rows[wanted]).append_column("slots", pa.array(shares[prompts[wanted]]))
 
-    def _place(self, store: AnswerStore, segments: Sequence[Segment]) -> Iterator[pa.RecordBatch]:
+    def _note_other_rows(
+        self, batch: pa.RecordBatch, prompts: NDArray[np.int32], first: NDArray[np.int64]
+    ) -> None:
+        """A template may drop what tells two rows apart. `first` has the hash of each prompt's first row."""
+        for prompt, key, row in zip(prompts, batch["key"].to_pylist(), batch["row"].to_pylist(), strict=True):
+            if row is not None:
+                first[prompt] = first[prompt] or hash(row)
+                if first[prompt] != hash(row):
+                    self.other_rows.setdefault(key, set()).add(row)
+
+    def _place(
+        self, store: AnswerStore, segments: Sequence[Segment], whole: bool
+    ) -> Iterator[pa.RecordBatch]:
         """One row for each slot, with its stored answer, in the store's order."""
         places = latest_places(segments, self._keys)
-        if missing := np.count_nonzero(places == NOWHERE):
+        if whole and (missing := np.count_nonzero(places == NOWHERE)):
             raise BatchgenError(
                 f"{missing:,} answers are missing from {store.folder}; was it cleaned during the run?"
                 " Run again to generate them."
@@ -218,15 +264,17 @@ class Worksheet:
         slots = np.argsort(places)
         places = places[slots]
         keyless = int(np.searchsorted(places, 0))
-        blanks = (conform(batch, _STORED) for batch in bounded([only_rows(keyless)]))
-        for batch in chain(blanks, rows_at(segments, places[keyless:], _STORED.names)):
+        for batch in chain(bounded([only_rows(keyless)]), rows_at(segments, places[keyless:], _STORED)):
             yield conform(batch.append_column("slot", pa.array(slots[: batch.num_rows])), _PLACED)
             slots = slots[batch.num_rows :]
 
 
 def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int) -> Iterator[Mask]:
-    for batch in scan(segments, [TRANSIENT, "written", *["status"] * retry_errors]):
+    """Only a job whose check still gives the same reason keeps a rejection, by `revise`."""
+    for batch in scan(segments, [TRANSIENT, "written", "rejected", *["status"] * retry_errors]):
         again = pc.or_(batch[TRANSIENT], pc.less(batch["written"], since))
+        if "rejected" in batch.schema.names:
+            again = pc.or_(again, batch["rejected"].is_valid())
         if retry_errors:
             again = pc.or_(again, pc.equal(batch["status"], "error"))
         yield again.to_numpy(zero_copy_only=False)

@@ -14,8 +14,9 @@ from batchgen.pipeline.generation import answer_pending
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.prompts.cells import rows_of
+from batchgen.questions.checks import Row
 from batchgen.questions.fitting import Unfit
-from batchgen.questions.prompter import Prompter, Row
+from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import AnswerStore
 
 

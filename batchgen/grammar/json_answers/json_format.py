@@ -70,6 +70,9 @@ class JsonFormat(AnswerFormat):
             raise JobError(problem.replace("the answer", "the output", 1))
         return to_json(_in_order(self._root, value, ""))
 
+    def parse(self, text: str) -> object:
+        return json.loads(text)
+
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return self._columns.arrays(texts)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -47,15 +47,13 @@ class RequestPlanner:
         self._only_model = only_model
         self._describe = describe_schemas
 
-    def read(
-        self, lines: Iterable[Line], planner: Planner, scratch: Path, on_lines: Callable[[int], None]
-    ) -> Spool:
+    def read(self, lines: Iterable[Line], planner: Planner, scratch: Path) -> Spool:
         """Gives the planner every slot, and returns an entry for each line."""
 
         def batches(entries: Iterator[Entry]) -> Iterator[pa.RecordBatch]:
             while some := list(islice(entries, _BATCH_ENTRIES)):
                 yield pa.record_batch(list(zip(*some, strict=True)), schema=ENTRY_SCHEMA)
-                on_lines(len(some))
+                planner.on_rows(len(some))
 
         with closing(SeenIds(scratch)) as seen:
             return spool(scratch, ENTRY_SCHEMA, batches(self._plan(line, seen, planner) for line in lines))

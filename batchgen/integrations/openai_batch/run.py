@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -106,13 +106,13 @@ class _Requests:
     def prepare(self, progress: Progress) -> None:
         """No request depends on another."""
 
-    def schedule(self, planner: Planner, on_rows: Callable[[int], None]) -> Schedule:
+    def schedule(self, planner: Planner) -> Schedule:
         questions, only_model = (
             Questions(self.job, self._model),
             None if self._files.model else self.job.model.name,
         )
         requests = RequestPlanner(questions, only_model, describe_schemas=self._files.describe_schemas)
-        self._entries = requests.read(read_lines(self._file), planner, self.state.scratch, on_rows)
+        self._entries = requests.read(read_lines(self._file), planner, self.state.scratch)
         return planner.schedule(requests.lookup)
 
     def assemble(self, answers: Iterator[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:

@@ -143,6 +143,7 @@ class AnsweringThreads:
         self._start_engine = start_engine
         self._threads: WeakValueDictionary[object, AnsweringThread] = WeakValueDictionary()
 
-    def get(self, job: Job, model: LanguageModel) -> AnsweringThread:
+    def get(self, job: Job, model: LanguageModel, *, shared: bool) -> AnsweringThread:
+        """An answer has the same key under any check, so a job that has one must not share a thread."""
         thread = AnsweringThread(job, model, self._start_engine)
-        return self._threads.setdefault((model.identity, job.model, job.engine), thread)
+        return self._threads.setdefault((model.identity, job.model, job.engine), thread) if shared else thread

@@ -11,7 +11,7 @@ from batchgen.integrations.sql.arguments import argument_names, read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
-from batchgen.questions.binding import advice, bind, load_formats
+from batchgen.questions.binding import advice, bind, load_formats, runs_user_code
 from batchgen.store.answers import as_batch
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class JobFunction:
                 f"the fields `{clash[0]}` and `{clash[1]}` would clash. Rename one, or add prefix: llm_",
             )
         self.type = pa.struct([field for field in self._columns.fields if field.name != "_filled"])
-        self.lookup = AnswerLookup(job, threads)
+        self.lookup = AnswerLookup(job, threads, checked=runs_user_code(job, formats))
         # An argument's type is known only when a query runs, and the templates take any.
         table = pa.schema([(argument, pa.string()) for argument in self.arguments])
         self._prompters = self.lookup.calibrated(bind(job, self.lookup.model, formats, table))

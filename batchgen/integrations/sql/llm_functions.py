@@ -16,7 +16,8 @@ from batchgen.integrations.sql.arguments import read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup, unanswered
 from batchgen.job.spec import INHERITED, Job, Origin
 from batchgen.questions.binding import bind, load_formats
-from batchgen.questions.prompter import Prompter, Row
+from batchgen.questions.checks import Row
+from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import StoredAnswer
 from batchgen.text.suggestions import suggest
 

@@ -1,7 +1,7 @@
 """Answers one chunk of rows: from memory, then from the job's state, then from the model."""
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -14,8 +14,10 @@ from batchgen.job.spec import Job
 from batchgen.model.pinning import pin, pinned_model
 from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.calibration import calibrated
+from batchgen.pipeline.rechecking import Verdicts
+from batchgen.questions.checks import Row
 from batchgen.questions.fitting import Unfit
-from batchgen.questions.prompter import Prompter, Row
+from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import AnswerStore, StoredAnswer
 from batchgen.store.saving import Saver
 
@@ -35,7 +37,7 @@ def unanswered(reason: str, status: str = "error") -> StoredAnswer:
 class AnswerLookup:
     """Any number of threads may call `answer` at once."""
 
-    def __init__(self, job: Job, threads: AnsweringThreads) -> None:
+    def __init__(self, job: Job, threads: AnsweringThreads, *, checked: bool = False) -> None:
         if (job.samples or 1) > 1:
             problem = "a SQL function gives one answer a row. Remove it, or use `batchgen run`."
             raise job.error(("samples",), problem)
@@ -44,7 +46,7 @@ class AnswerLookup:
         self.model = pinned_model(job, self._store)
         check_answerer(on_this_machine(job))
         self.activity = Activity()
-        self._thread = threads.get(job, self.model)
+        self._thread = threads.get(job, self.model, shared=not checked)
         self._job = job
         self._memory = Memory()
         self._lock = threading.Lock()
@@ -74,9 +76,9 @@ class AnswerLookup:
                 for slot in slots:
                     check()
                     fitted.append(slot if isinstance(slot, StoredAnswer) else self._fit(*slot))
-                prompts = {slot.prompt.key: slot.prompt for slot in fitted if isinstance(slot, _Slot)}
+                prompts = _distinct(slot.prompt for slot in fitted if isinstance(slot, _Slot))
                 found = self._recall(list(prompts))
-                if missing := [prompt for key, prompt in prompts.items() if key not in found]:
+                if missing := self._unanswered(prompts, found):
                     found |= self._generate(missing, check)
             except BaseException as error:
                 self.activity.failure = error
@@ -90,7 +92,9 @@ class AnswerLookup:
         fitted = prompter.prompt(row)
         if isinstance(fitted, Unfit):
             return unanswered(fitted.reason, "skipped" if fitted.kind == "skipped" else "error")
-        return _Slot(Prompt(prompter.question.key(fitted.text), prompter.question, fitted.text), fitted.cut)
+        question, cells = prompter.question, prompter.for_check(row)
+        rows = [] if cells is None else [cells]
+        return _Slot(Prompt(question.key(fitted.text), question, fitted.text, rows=rows), fitted.cut)
 
     def _recall(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
         found = self._memory.lookup(keys)
@@ -104,6 +108,20 @@ class AnswerLookup:
             self._memory.add(stored.values())
             found |= {key: answer for key, answer in stored.items() if not answer.transient}
         return found
+
+    def _unanswered(
+        self, prompts: Mapping[bytes, Prompt], found: Mapping[bytes, StoredAnswer]
+    ) -> list[Prompt]:
+        """Those with no answer, or with one that today's check overrules."""
+        verdicts, missing = Verdicts(), []
+        for key, prompt in prompts.items():
+            if (answer := found.get(key)) and (check := prompt.question.check):
+                verdicts.add(key, check, prompt.rows, answer.text, answer.rejected, answer.error)
+            rejection = verdicts.failed.get(key)
+            if key not in verdicts.standing and (not answer or rejection or answer.rejected is not None):
+                missing.append(replace(prompt, attempt=1, rejection=rejection) if rejection else prompt)
+        self._memory.forget(prompt.key for prompt in missing if prompt.key in found)
+        return missing
 
     def _generate(self, prompts: list[Prompt], check: Callable[[], None]) -> dict[bytes, StoredAnswer]:
         prompts.sort(key=lambda prompt: (prompt.question.preamble.system, prompt.text))
@@ -130,6 +148,16 @@ class AnswerLookup:
         if self._store:
             self._store.compact()
         return found
+
+
+def _distinct(prompts: Iterable[Prompt]) -> dict[bytes, Prompt]:
+    """Each with all the rows that have it."""
+    found: dict[bytes, Prompt] = {}
+    for prompt in prompts:
+        first = found.setdefault(prompt.key, prompt)
+        if prompt.rows and prompt.rows[0] not in first.rows:
+            found[prompt.key] = replace(first, rows=[*first.rows, *prompt.rows])
+    return found
 
 
 def _flagged(answer: StoredAnswer, cut: str | None) -> StoredAnswer:

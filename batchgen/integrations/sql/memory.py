@@ -26,6 +26,11 @@ class Memory:
         with self._lock:
             self._answers.update((a.key, a) for a in answers if not a.transient and _size(a) <= MEMORY_BYTES)
 
+    def forget(self, keys: Iterable[bytes]) -> None:
+        with self._lock:
+            for key in keys:
+                self._answers.pop(key, None)
+
 
 def _size(answer: StoredAnswer) -> int:
     return _ENTRY_BYTES + sum(len(text or "") * 2 for text in (answer.text, answer.error, answer.thinking))

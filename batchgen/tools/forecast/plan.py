@@ -86,8 +86,8 @@ def make_plan(
         _check(work)
         prompters, samples, started = work.prompters, job.samples or 1, time.monotonic()
         with Worksheet(work.state.scratch) as sheet:
-            planner = Planner(sheet, work.state)
-            scheduled = work.schedule(planner, _progress())
+            planner = Planner(sheet, work.state, on_rows=_progress())
+            scheduled = work.schedule(planner)
             counts, outcomes, common = scheduled.counts, planner.outcomes, scheduled.demand.shared
             found = survey(scheduled.distinct())
             planning_seconds = time.monotonic() - started
