@@ -57,7 +57,7 @@ class InputFile:
             raise
         except (OSError, UnicodeError, pa.ArrowException) as error:
             self.check_unchanged()
-            raise self._failure(error, kind) from error
+            raise self.failure(error, kind) from error
         self.check_unchanged()
 
     def check_unchanged(self) -> None:
@@ -68,14 +68,14 @@ class InputFile:
         except FileNotFoundError:
             now = None
         except OSError as error:
-            raise self._failure(error, "a file") from error
+            raise self.failure(error, "a file") from error
         if now != self.stamp:
             raise BatchgenError(
                 f"The input {self.name} {'changed' if now else 'vanished'} during the run."
                 " Run again; finished answers are kept."
             )
 
-    def _failure(self, error: Exception, kind: str) -> BatchgenError:
+    def failure(self, error: Exception, kind: str) -> BatchgenError:
         """What to tell the user when reading this file as `kind` raised `error`."""
         if self.remote and "AWS Error" in str(error):
             return remote_error("read", self.name, error)

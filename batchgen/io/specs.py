@@ -5,13 +5,23 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-InputFormat = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json"]
-OutputFormat = Literal["parquet", "arrow", "jsonl", "csv", "tsv"]
+InputFormat = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "xlsx"]
+OutputFormat = Literal["parquet", "arrow", "jsonl", "csv", "tsv", "xlsx"]
 
 CSV_OPTIONS = ("delimiter", "quote", "escape", "header", "names", "skip", "null_values", "pad_rows")
 JSON_OPTIONS = ("records",)
+SHEET_OPTIONS = ("sheet", "header", "names", "skip", "null_values")
 _REMOTE_OPTIONS = ("endpoint", "region")
-_FILE_OPTIONS = ("format", "encoding", "hive", "filename", "types", *CSV_OPTIONS, *JSON_OPTIONS)
+_FILE_OPTIONS = (
+    "format",
+    "encoding",
+    "hive",
+    "filename",
+    "types",
+    *CSV_OPTIONS,
+    *JSON_OPTIONS,
+    *SHEET_OPTIONS,
+)
 
 
 class _Spec(BaseModel):
@@ -51,6 +61,7 @@ class InputSpec(_Spec):
     pad_rows: bool = False
     types: dict[str, str] | None = None
     records: str | None = None
+    sheet: int | str | None = None
 
     @field_validator("delimiter")
     @classmethod

@@ -49,7 +49,7 @@ class DatabaseSink:
         self.name = f"{self._database}:{spec.table}"
         self.paths = [self._database, self._database.with_name(f"{self._database.name}.wal")]
 
-    def check(self, schema: pa.Schema) -> None:
+    def check(self, schema: pa.Schema, known: Iterable[pa.RecordBatch] = ()) -> None:
         if self._spec.mode == "merge" and self._key not in schema.names:
             raise JobError("`mode: merge` matches rows on `key`, so set `key` and keep that column.")
         folded = [name.lower() for name in schema.names]

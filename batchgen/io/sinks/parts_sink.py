@@ -15,7 +15,7 @@ from batchgen.io.disk import file_stamp, probe, remove, remove_leftovers, sync, 
 from batchgen.io.locks import exclusive
 from batchgen.io.sinks.parts import check_only_ours, part_name, write_parts
 from batchgen.io.sinks.sink import BOOKKEEPING
-from batchgen.io.sinks.writers import check_types, embedded_metadata
+from batchgen.io.sinks.writers import check_table, embedded_metadata
 from batchgen.io.specs import OutputSpec
 
 _AT_FDCWD = -100
@@ -30,8 +30,8 @@ class PartsSink:
         self._spec = spec
         self._previous = self._path.parent / f".{self._path.name}.previous"
 
-    def check(self, schema: pa.Schema) -> None:
-        check_types(schema, "parquet", self._spec)
+    def check(self, schema: pa.Schema, known: Iterable[pa.RecordBatch] = ()) -> None:
+        check_table(schema, known, "parquet", self._spec)
         if self._path.is_mount():
             raise JobError(
                 f"{self.name} is a mount point, which cannot be replaced. Name a folder inside it."

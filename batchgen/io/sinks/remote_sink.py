@@ -22,7 +22,7 @@ from batchgen.io.locks import exclusive
 from batchgen.io.remote import REPLACING, SCHEME, remote_error, s3
 from batchgen.io.sinks.parts import check_only_ours, is_part, part_name, write_parts
 from batchgen.io.sinks.sink import BOOKKEEPING
-from batchgen.io.sinks.writers import check_types, embedded_metadata, output_format, tagged, write_table
+from batchgen.io.sinks.writers import check_table, embedded_metadata, output_format, tagged, write_table
 from batchgen.io.specs import OutputSpec
 
 # Written last, so that a reader can tell a complete folder from one that is being replaced.
@@ -50,8 +50,8 @@ class RemoteSink:
         self._record = f"{parent}/{BOOKKEEPING}/{name}.published"
         self._staging = f"{parent}/{BOOKKEEPING}/{name}{TEMPORARY_SUFFIX}"
 
-    def check(self, schema: pa.Schema) -> None:
-        check_types(schema, self._format, self._spec)
+    def check(self, schema: pa.Schema, known: Iterable[pa.RecordBatch] = ()) -> None:
+        check_table(schema, known, self._format, self._spec)
         with self._talking("write"):
             self._check_contents()
             probe = f"{self._record}.{secrets.token_hex(4)}"

@@ -20,8 +20,11 @@ class Sink(Protocol):
     def paths(self) -> Sequence[Path]:
         """What a source's folder or glob must pass over."""
 
-    def check(self, schema: pa.Schema) -> None:
-        """Fails now for whatever would make `publish` fail after the answers are paid for."""
+    def check(self, schema: pa.Schema, known: Iterable[pa.RecordBatch] = ()) -> None:
+        """Fails now for whatever would make `publish` fail after the answers are paid for.
+
+        `known` is the output's rows with the columns that need no answer. Only a sink with limits reads it.
+        """
 
     def lock(self) -> AbstractContextManager[None]:
         """Raises Unfinished at once, naming the holder, if another run has this output."""

@@ -47,16 +47,20 @@ def write_delimited(
     file.write((delimiter.join(cell(name, is_text=True) for name in schema.names) + "\n").encode())
     for batch in batches:
         columns = []
-        for array in map(_plain, batch.columns):
+        for array in map(plain, batch.columns):
             holds_text = is_text(array.type) or _is_binary(array.type)
-            texts = _json(array, null=None) if pa.types.is_nested(array.type) else _texts(array)
-            columns.append([cell(text, is_text=holds_text) for text in texts])
+            columns.append([cell(text, is_text=holds_text) for text in cell_texts(array)])
         file.write("".join(delimiter.join(row) + "\n" for row in zip(*columns, strict=True)).encode())
+
+
+def cell_texts(array: pa.Array) -> list[Any]:
+    """Each value of a plain array as text, or None. A nested one is JSON."""
+    return _json(array, null=None) if pa.types.is_nested(array.type) else _texts(array)
 
 
 def _json(array: pa.Array, null: str | None = "null") -> list[Any]:
     """Each value as JSON text."""
-    array = _plain(array)
+    array = plain(array)
     type_ = array.type
     if pa.types.is_struct(type_):
         fields = [
@@ -119,18 +123,18 @@ def _seconds(count: int, digits: int) -> str:
     return format(Decimal(count).scaleb(-digits).normalize(), "f")
 
 
-def _plain(array: pa.Array) -> pa.Array:
+def plain(array: pa.Array) -> pa.Array:
     """Without a dictionary, run-end encoding or extension type."""
     type_ = array.type
     if pa.types.is_dictionary(type_):
-        return _plain(array.dictionary_decode())
+        return plain(array.dictionary_decode())
     if pa.types.is_run_end_encoded(type_):
-        return _plain(pc.run_end_decode(array))
+        return plain(pc.run_end_decode(array))
     if type_ == pa.uuid():
         return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
     if type_ == pa.bool8():
         return array.storage.cast(pa.bool_())
-    return _plain(array.storage) if isinstance(type_, pa.BaseExtensionType) else array
+    return plain(array.storage) if isinstance(type_, pa.BaseExtensionType) else array
 
 
 def _is_binary(type_: pa.DataType) -> bool:

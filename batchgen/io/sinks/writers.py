@@ -23,9 +23,10 @@ def output_format(spec: OutputSpec, name: str) -> OutputFormat:
     found = spec.format or format_of(name)
     if spec.format is None and suffix_of(name) in DATABASE_SUFFIXES:
         raise JobError(f"{name} is a database. Write `output: {{database: {spec.path}, table: NAME}}`.")
-    if found is None or found == "json" or compression_of(name):
+    is_other_workbook = format_of(name) == "xlsx" and suffix_of(name) != ".xlsx"
+    if found is None or found == "json" or is_other_workbook or compression_of(name):
         raise JobError(
-            f"The output {name} should end in .parquet, .arrow, .jsonl, .csv or .tsv,"
+            f"The output {name} should end in .parquet, .arrow, .jsonl, .csv, .tsv or .xlsx,"
             " or in / for a folder of Parquet parts."
         )
     if found not in ("csv", "tsv") and (stray := spec.changed(("escape_formulas", "bom"))):
@@ -39,18 +40,24 @@ def tagged(path: str, tag: str) -> str:
     return f"{path.removesuffix(suffix)}.{tag}{suffix}"
 
 
-def check_types(schema: pa.Schema, format_: OutputFormat, spec: OutputSpec) -> None:
+def check_table(
+    schema: pa.Schema, known: Iterable[pa.RecordBatch], format_: OutputFormat, spec: OutputSpec
+) -> None:
     """Writes each column to memory with no rows, so the writer itself says what it cannot hold."""
     for field in schema:
         alone = pa.schema([field.with_nullable(True)])
         try:
             empty = pa.record_batch([pa.nulls(1, field.type).slice(0, 0)], schema=alone)
-            _write(pa.BufferOutputStream(), format_, spec, alone, [empty])
+            _write(pa.BufferOutputStream(), "csv" if format_ == "xlsx" else format_, spec, alone, [empty])
         except (pa.ArrowException, OSError) as error:
             raise JobError(
                 f"The column {field.name!r} has the type {field.type}, which {format_} cannot hold."
                 " Leave it out of `keep`, cast it in a query, or write to an .arrow file."
             ) from error
+    if format_ == "xlsx":
+        from batchgen.io.sinks.workbook_writer import check_sheet
+
+        check_sheet(schema, known)
 
 
 def write_table(
@@ -87,6 +94,10 @@ def _write(
                 writer.write_table(table)
     elif format_ == "arrow":
         _write_arrow(file, schema, batches)
+    elif format_ == "xlsx":
+        from batchgen.io.sinks.workbook_writer import write_workbook
+
+        write_workbook(file, schema, batches)
     else:
         from batchgen.io.sinks.text_writers import write_delimited, write_json_lines
 

@@ -1,7 +1,7 @@
 """The `types` option: giving an input column the type that the job asks for."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -44,6 +44,17 @@ def _parse(column: str, text: str) -> pa.DataType:
 def retyped(schema: pa.Schema, types: Mapping[str, pa.DataType]) -> pa.Schema:
     wanted = {match_name(schema.names, name): type_ for name, type_ in types.items()}
     return pa.schema(field.with_type(wanted.get(field.name, field.type)) for field in schema)
+
+
+def typed_batch(
+    batch: pa.RecordBatch, types: Mapping[str, pa.DataType], where: Callable[[int], str], lines: Sequence[int]
+) -> pa.RecordBatch:
+    """Applies the job's `types` while each row's line is still known."""
+    schema = retyped(batch.schema, types)
+    if schema == batch.schema:
+        return batch
+    columns = [cast(batch[f.name], f.type, f.name, lambda row: where(lines[row])) for f in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def cast(values: pa.Array, type_: pa.DataType, column: str, where: Callable[[int], str]) -> pa.Array:

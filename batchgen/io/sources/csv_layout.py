@@ -18,6 +18,7 @@ _DELIMITERS = ",\t;|"
 _SAMPLE_LINES = 200
 _SAMPLE_CHARACTERS = 1 << 20
 _MAX_TITLE_ROWS = 30
+_YEAR = re.compile(r"(19|20)\d\d")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,15 @@ def find_layout(lines: Iterator[str], spec: InputSpec, *, tabs: bool) -> CsvLayo
     return max((_judge(layout, sample, spec) for layout in layouts), key=lambda judged: judged[0])[1]
 
 
+def find_header(grid: Iterable[Sequence[str]]) -> int:
+    """The number of rows above a sheet's header."""
+    filled = ((above, cells) for above, cells in enumerate(grid) if not is_blank(cells))
+    rows: list[_Row] = []
+    for above, cells in islice(filled, _SAMPLE_LINES):
+        rows.append(_Row(above, cells, bool(rows) and rows[-1].above < above - 1))
+    return rows[_header_index(rows)].above if rows else 0
+
+
 def _sample(lines: Iterator[str]) -> list[str]:
     sample, size = [], 0
     for line in islice(lines, _SAMPLE_LINES):
@@ -115,7 +125,8 @@ def _header_index(rows: Sequence[_Row]) -> int:
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         above, below = rows[:index], rows[index + 1 :]
         # The first column may have no name, as in a file from pandas.
-        names_all = len(row.cells) == width > 1 and used - {0} <= row.filled and _are_names(row.cells)
+        words = row.cells[:1], [cell for cell in row.cells[1:] if not _YEAR.fullmatch(cell)]
+        names_all = len(row.cells) == width > 1 and used - {0} <= row.filled and all(map(_are_names, words))
         if names_all and sum(len(other.cells) != width for other in below) <= len(below) / 10:
             is_set_apart = any(other.after_blank for other in rows[1 : index + 1])
             stands_out = bool(below) and not any(_are_names(other.cells) for other in below)

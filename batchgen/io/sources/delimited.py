@@ -1,34 +1,23 @@
-"""Reading CSV and TSV. Every column is text unless the job's `types` says otherwise, so `007` stays `007`."""
+"""Reading CSV and TSV."""
 
 import csv
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-import pyarrow as pa
-
 from batchgen.errors import JobError
-from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, spool
-from batchgen.io.columns import distinct_names
-from batchgen.io.sources.casts import parse_types, retyped
+from batchgen.io.sources.cell_rows import TITLE_PASSED, CellRows, Row
 from batchgen.io.sources.csv_layout import CsvLayout, find_layout, is_blank
 from batchgen.io.sources.source import Source
-from batchgen.io.sources.text import TextFile, typed_batch
+from batchgen.io.sources.text import TextFile
 from batchgen.io.specs import InputSpec
 
 log = logging.getLogger(__name__)
 
 MAX_FIELD_CHARACTERS = 256 << 20
-
-_UNIT = re.compile(r"[$€£¥%]|[(\[]\D{1,8}[)\]]")
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-
-Row = tuple[int, list[str]]
-"""The line where a row starts, and its cells."""
 
 
 class _Ambiguous(JobError):
@@ -53,7 +42,7 @@ def read_delimited(
             return _CsvTable(text, replace(layout, quote=""), spec).park(scratch, limit)
         raise
     if layout.has_title:
-        log.warning("%s was taken as the header. If it is not, set `skip`.", text.where(layout.skip + 1))
+        log.warning(TITLE_PASSED, text.where(layout.skip + 1))
     return table
 
 
@@ -64,29 +53,7 @@ class _CsvTable:
     spec: InputSpec
 
     def park(self, scratch: Path, limit: int | None) -> Source:
-        rows = self._rows()
-        first = next(rows, None)
-        header = first[1] if first and self.spec.header else [""] * len(first[1] if first else ())
-        if first and not self.spec.header:
-            rows = chain([first], rows)
-        given = list(self.spec.names or (" ".join(name.lstrip("\ufeff").split()) for name in header))
-        if first and self.spec.header and len(given) != len(header):
-            raise self.text.error(
-                first[0], f"the header has {len(header)} fields, but `names` has {len(given)}."
-            )
-        names = distinct_names([name or f"column_{number}" for number, name in enumerate(given, 1)])
-        schema = pa.schema([(name, pa.string()) for name in names])
-        # Spreadsheets add columns with no name and no values.
-        empty = {name for name, written in zip(names, given, strict=True) if self.spec.header and not written}
-        types = parse_types(self.spec.types)
-
-        def batches() -> Iterator[pa.RecordBatch]:
-            for lines, batch in self._batches(islice(self._watched(rows), limit), schema):
-                empty.difference_update([name for name in empty if batch[name].null_count < len(batch)])
-                yield typed_batch(self.text, batch, lines, types)
-
-        parked = spool(scratch, retyped(schema, types), batches())
-        return replace(parked, schema=pa.schema(field for field in parked.schema if field.name not in empty))
+        return CellRows(self.spec, self.text.where, self._advice).park(self._rows(), scratch, limit)
 
     def _rows(self) -> Iterator[Row]:
         layout, start = self.layout, self.layout.skip + 1
@@ -104,47 +71,14 @@ class _CsvTable:
             except csv.Error as error:
                 raise self._quote_error(error, start, layout.skip + reader.line_num) from error
 
-    def _watched(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Points out a spreadsheet's rows of units and totals, which only its author can tell from data."""
-        message = "%s looks like a row of %s. It is read as data; if it is not, remove it."
-        line, cells = 0, list[str]()
-        for number, (line, cells) in enumerate(rows):
-            if number == 0 and all(_UNIT.fullmatch(cell.strip()) for cell in cells if cell.strip()):
-                log.warning(message, self.text.where(line), "units")
-            yield line, cells
-        if len(cells) > 1 and _TOTAL.fullmatch(next(filter(None, map(str.strip, cells)))):
-            log.warning(message, self.text.where(line), "totals")
-
-    def _batches(self, rows: Iterator[Row], schema: pa.Schema) -> Iterator[tuple[list[int], pa.RecordBatch]]:
-        nulls, width = {"", *self.spec.null_values}, len(schema)
-        while True:
-            lines, held, size = [], [], 0
-            for line, cells in islice(rows, BATCH_ROWS):
-                lines.append(line)
-                held.append(cells if len(cells) == width else self._fitted(line, cells, width))
-                if (size := size + sum(map(len, cells))) > BATCH_BYTES:
-                    break
-            if not held:
-                return
-            columns = [
-                [None if cell in nulls else cell for cell in column] for column in zip(*held, strict=True)
-            ]
-            yield lines, pa.record_batch(columns, schema=schema)
-
-    def _fitted(self, line: int, cells: list[str], width: int) -> list[str]:
-        if len(cells) > width and not "".join(cells[width:]).strip():
-            return cells[:width]
-        if len(cells) < width and self.spec.pad_rows:
-            return cells + [""] * (width - len(cells))
-        if len(cells) < width:
+    def _advice(self, line: int, is_short: bool) -> str:
+        if is_short:
             advice = "Put quotes around text with a line break, or set `pad_rows: true` to fill in NULL."
         else:
             advice = f"Put quotes around text that holds {self.layout.delimiter!r}, or set `delimiter`."
         if self.spec.header and line <= self.layout.skip + 5:
             advice += " If the header is further down, set `skip` to the number of lines above it."
-        table = f"the header on line {self.layout.skip + 1}" if self.spec.header else "the table"
-        count = f"{len(cells)} field{'s' * (len(cells) != 1)}"
-        raise self.text.error(line, f"the row has {count}, but {table} has {width}. {advice}")
+        return advice
 
     def _check_one_reading(self, cells: Sequence[str], start: int, end: int) -> None:
         lines = "\t".join(cells).splitlines()

@@ -20,7 +20,7 @@ from batchgen.io.sources.listing import Listing
 from batchgen.io.sources.partitions import narrowed, partition_columns
 from batchgen.io.sources.source import Source
 from batchgen.io.sources.text import open_text
-from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, InputFormat, InputSpec
+from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, SHEET_OPTIONS, InputFormat, InputSpec
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ _OPTIONS = {
     "arrow": (),
     "csv": ("encoding", *CSV_OPTIONS),
     "tsv": ("encoding", *CSV_OPTIONS),
+    "xlsx": SHEET_OPTIONS,
     "json": ("encoding", *JSON_OPTIONS),
     "jsonl": ("encoding", *JSON_OPTIONS),
 }
@@ -49,8 +50,9 @@ class FileSource:
         self._parts: list[_OpenFile] = []
         types = parse_types(spec.types)
         fields: dict[str, pa.Field] = {}
-        for file in listing.files:
-            format_ = _format(file, spec)
+        formats = [_format(file, spec) for file in listing.files]
+        _check_options(spec, formats, listing.files[0])
+        for file, format_ in zip(listing.files, formats, strict=True):
             with file.reading(format_):
                 table = _open(
                     file, format_, spec, scratch, limit if limit != 0 else 1, alone=listing.kind == "file"
@@ -142,16 +144,18 @@ def _format(file: InputFile, spec: InputSpec) -> InputFormat:
             raise JobError(
                 f"{file.name} is a database. Write `input: {{database: {file.shown}, table: NAME}}`."
             )
-        if suffix in (".xlsx", ".xls", ".ods"):
-            raise JobError(f"{file.name} is a spreadsheet. Save the sheet as CSV, and name that file.")
         raise JobError(
             f"The name of {file.name} does not tell its format."
             f" Write `input: {{path: {spec.path}, format: F}}`, where F is one of {', '.join(_OPTIONS)}."
         )
-    for option in spec.changed(("encoding", *CSV_OPTIONS, *JSON_OPTIONS)):
-        if option not in _OPTIONS[format_]:
-            raise JobError(f"`{option}` does not apply to {file.name}, which is {format_}. Remove it.")
     return format_
+
+
+def _check_options(spec: InputSpec, formats: Sequence[InputFormat], file: InputFile) -> None:
+    """In a mix of CSV files and workbooks, each takes the options that are for it."""
+    for option in spec.changed(("encoding", *CSV_OPTIONS, *JSON_OPTIONS, *SHEET_OPTIONS)):
+        if not any(option in _OPTIONS[format_] for format_ in formats):
+            raise JobError(f"`{option}` does not apply to {file.name}, which is {formats[0]}. Remove it.")
 
 
 def _open(
@@ -159,6 +163,10 @@ def _open(
 ) -> Source:
     if format_ in ("parquet", "arrow"):
         return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)
+    if format_ == "xlsx":
+        from batchgen.io.sources.workbook import read_workbook
+
+        return read_workbook(file, spec, scratch, limit)
     text = open_text(file, spec.encoding, limit)
     if format_ in ("csv", "tsv"):
         return read_delimited(text, spec, scratch, limit, tabs=format_ == "tsv")

@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, only_rows, spool
-from batchgen.io.sources.casts import parse_types, retyped
+from batchgen.io.sources.casts import parse_types, retyped, typed_batch
 from batchgen.io.sources.json_records import Record, records
 from batchgen.io.sources.source import Source
-from batchgen.io.sources.text import TextFile, typed_batch
+from batchgen.io.sources.text import TextFile
 from batchgen.io.specs import InputSpec
 from batchgen.text.digits import SpelledFloat
 
@@ -113,7 +113,7 @@ def read_json_table(
             lines, held = zip(*islice(unread, size), strict=True)
             values = [[fitted(row.get(name)) for row in held] for name, fitted in fitters.items()]
             batch = pa.record_batch(values, schema=schema) if values else only_rows(size)
-            yield typed_batch(text, batch, lines, types)
+            yield typed_batch(batch, types, text.where, lines)
 
     try:
         return spool(scratch, wanted, batches())

@@ -2,22 +2,19 @@
 
 import io
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TextIO
 
-import pyarrow as pa
-
 from batchgen.errors import JobError
 from batchgen.io.files import InputFile
-from batchgen.io.sources.casts import cast, retyped
 
 log = logging.getLogger(__name__)
 
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"PK\x03\x04": "an Excel workbook or a zip archive. End its name in .xlsx or .zip",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. End its name in .xls",
     b"PAR1\x15": "Parquet. Set `format: parquet`",
     b"ARROW1\0": "Arrow. Set `format: arrow`",
     b"\x1f\x8b": "compressed with gzip. Add .gz to its name",
@@ -62,14 +59,3 @@ def open_text(file: InputFile, encoding: str | None, limit: int | None) -> TextF
             "%s is not UTF-8, so it was read as cp1252. If letters look wrong, set `encoding`.", file.name
         )
     return text
-
-
-def typed_batch(
-    text: TextFile, batch: pa.RecordBatch, lines: Sequence[int], types: Mapping[str, pa.DataType]
-) -> pa.RecordBatch:
-    """Applies the job's `types` while each row's line is still known."""
-    schema = retyped(batch.schema, types)
-    if schema == batch.schema:
-        return batch
-    columns = [cast(batch[f.name], f.type, f.name, lambda row: text.where(lines[row])) for f in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -266,7 +266,7 @@ def test_parts_where_folders_cannot_be_swapped_in_one_step(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("spec", "type_", "message"),
     [
-        ("a.xlsx", pa.int8(), "should end in .parquet"),
+        ("a.xls", pa.int8(), "should end in .parquet"),
         ("a.json", pa.int8(), "should end in .parquet"),
         ("a.csv.gz", pa.int8(), "should end in .parquet"),
         ("a.duckdb", pa.int8(), "database: a.duckdb, table: NAME"),

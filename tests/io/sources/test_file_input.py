@@ -175,7 +175,7 @@ def test_the_stamp_follows_the_files_and_the_options(tmp_path):
         (".", "different formats"),
         ("delta", "Delta Lake"),
         ("cut.parquet", "Cannot read .*cut.parquet as parquet.*complete"),
-        ("book.xlsx", "Save the sheet as CSV"),
+        ("book.xlsx", "Cannot read .*book.xlsx as a workbook"),
         ("shop.duckdb", "database: shop.duckdb, table: NAME"),
         ("notes.txt", "format: F"),
         ("https://localhost/a.csv", "https:// is not supported"),
