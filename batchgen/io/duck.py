@@ -50,7 +50,7 @@ class Session:
 
     def relation(self, sql: str, params: object = None) -> duckdb.DuckDBPyRelation | None:
         """The rows of a query, not yet fetched. Any other statement is run at once."""
-        return self.call(lambda: self.connection.sql(sql, params=params or None))
+        return self.call(lambda: self.connection.sql(_without_ending(sql), params=params or None))
 
     def drain(self, reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
         def fetch() -> pa.RecordBatch | None:
@@ -70,9 +70,12 @@ class Session:
 
 @contextmanager
 def connect(
-    scratch: Path | None, database: Path | None = None, *, read_only: bool = False
+    scratch: Path | None, database: Path | None = None, *, read_only: bool = False, storage: str | None = None
 ) -> Iterator[Session]:
-    """Opens `database`, or a private one in memory. With no `scratch`, nothing spills."""
+    """Opens `database`, or a private one in memory. With no `scratch`, nothing spills.
+
+    `storage` is the oldest version of DuckDB that should open a new file.
+    """
     spill = scratch / f"duckdb-{secrets.token_hex(4)}" if scratch else None
     config: dict[str, Any] = {
         "temp_directory": str(spill or ""),
@@ -81,6 +84,8 @@ def connect(
         "memory_limit": MEMORY_LIMIT,
         "threads": min(MAX_THREADS, os.cpu_count() or 1),
     }
+    if storage:
+        config["storage_compatibility_version"] = storage
     if scratch:
         with writing(scratch):
             scratch.mkdir(parents=True, exist_ok=True)
@@ -92,6 +97,16 @@ def connect(
         session.close()
         if spill:
             remove(spill)
+
+
+def _without_ending(sql: str) -> str:
+    """A relation is built around the statement's text, so a `;` before a last comment would break it."""
+    data = sql.encode()
+    for start, kind in reversed(duckdb.tokenize(sql)):
+        if kind != duckdb.token_type.comment and not data.startswith(b";", start):
+            break
+        data = data[:start]
+    return data.decode()
 
 
 def _open(database: Path, read_only: bool, config: dict[str, Any]) -> duckdb.DuckDBPyConnection:

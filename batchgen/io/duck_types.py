@@ -1,31 +1,58 @@
 """Carrying DuckDB's own types through Arrow, which has no equal for some of them."""
 
+from collections.abc import Collection
+from typing import Any
+
 import duckdb
 import pyarrow as pa
-from duckdb.sqltypes import DuckDBPyType
+from duckdb.sqltypes import VARCHAR, DuckDBPyType
 
-from batchgen.io.arrow_types import map_leaves
-
-ORIGINAL_TYPE = b"duckdb.type"
+from batchgen.errors import JobError
+from batchgen.io.arrow_types import ORIGINAL_TYPE, map_leaves
 
 # Left alone, these would lose their offset, overflow, or become DuckDB's internal bytes.
-_EXPORTED_AS = dict.fromkeys(("TIME WITH TIME ZONE", "BIT", "BIGNUM", "UHUGEINT"), "VARCHAR")
-_EXPORTED_AS |= {"HUGEINT": "DECIMAL(38, 0)", "UUID": "BLOB"}
+_AS_TEXT = ("TIME WITH TIME ZONE", "BIT", "BIGNUM", "UHUGEINT")
+_EXPORTED_AS = {"HUGEINT": "DECIMAL(38, 0)", "UUID": "BLOB"}
 _EXTENSIONS = {"UUID": pa.uuid(), "JSON": pa.json_()}
-_LOST = ("JSON", "ENUM", *_EXPORTED_AS)
+_LOST = ("JSON", "ENUM", "INTERVAL", "UNION", "VARIANT", *_AS_TEXT, *_EXPORTED_AS)
 
 
 def exported(column: str, type_: DuckDBPyType) -> str:
     """SQL for the column in a form that Arrow holds without loss."""
-    return f"{column}::{_EXPORTED_AS[str(type_)]}" if str(type_) in _EXPORTED_AS else column
+    target = _EXPORTED_AS.get(str(type_)) or _with_text(type_, _AS_TEXT)
+    return column if str(target) == str(type_) else f"{column}::{target}"
 
 
-def portable_field(name: str, arrow: pa.DataType, original: DuckDBPyType) -> pa.Field:
+def portable_field(name: str, arrow: pa.Field, original: DuckDBPyType) -> pa.Field:
     """The column's field, which notes any type that Arrow cannot tell, and is the same on every machine."""
     if str(original) in _EXTENSIONS:
         return pa.field(name, _EXTENSIONS[str(original)])
-    noted = {ORIGINAL_TYPE: str(original)} if any(word in str(original) for word in _LOST) else None
-    return pa.field(name, map_leaves(arrow, _in_utc), metadata=noted)
+    noted = {ORIGINAL_TYPE: str(original)} if any(word in str(original) for word in _LOST) else {}
+    return pa.field(name, in_utc(arrow.type), metadata=(arrow.metadata or {}) | noted or None)
+
+
+def as_printed(array: pa.Array, field: pa.Field, kinds: Collection[str]) -> pa.Array:
+    """The values, with each part whose DuckDB type is among `kinds` as the text that DuckDB prints."""
+    table = pa.table([array], pa.schema([field.with_name("x").with_nullable(True)]))
+    try:
+        with duckdb.connect(config={"threads": 1}) as connection:
+            rows = connection.from_arrow(table)
+            printed = rows.project(f"x::{_with_text(rows.types[0], kinds)}").to_arrow_table().column(0)
+    except (duckdb.Error, OSError) as error:
+        raise JobError(f"The column {field.name!r} cannot be shown as text: {error}") from error
+    return printed.combine_chunks().cast(in_utc(printed.type))
+
+
+def _with_text(type_: Any, kinds: Collection[str]) -> DuckDBPyType:
+    if type_.id.upper() in kinds:
+        return VARCHAR
+    if type_.id in ("list", "array"):
+        child, *size = (value for _, value in type_.children)
+        return (duckdb.array_type if size else duckdb.list_type)(_with_text(child, kinds), *size)
+    if type_.id in ("struct", "map"):
+        children = {name: _with_text(child, kinds) for name, child in type_.children}
+        return duckdb.struct_type(children) if type_.id == "struct" else duckdb.map_type(*children.values())
+    return type_
 
 
 def original_type(connection: duckdb.DuckDBPyConnection, field: pa.Field) -> str | None:
@@ -48,6 +75,8 @@ def duckdb_readable(type_: pa.DataType) -> pa.DataType:
     return map_leaves(type_, widen)
 
 
-def _in_utc(type_: pa.DataType) -> pa.DataType:
-    # DuckDB stores instants, and labels them with the time zone of the machine that reads them.
-    return pa.timestamp(type_.unit, "UTC") if pa.types.is_timestamp(type_) and type_.tz else type_
+def in_utc(type_: pa.DataType) -> pa.DataType:
+    """DuckDB stores instants, and labels them with the time zone of the machine that reads them."""
+    return map_leaves(
+        type_, lambda x: pa.timestamp(x.unit, "UTC") if pa.types.is_timestamp(x) and x.tz else x
+    )

@@ -1,20 +1,29 @@
 """One input file, local or remote, as it was when it was found."""
 
+import lzma
 import os
+import secrets
+import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from batchgen.errors import BatchgenError, JobError
-from batchgen.io.formats import compression_of
+from batchgen.io.disk import writing
+from batchgen.io.formats import compression_of, format_of
 from batchgen.io.remote import SCHEME, remote_error
+from batchgen.io.specs import InputFormat
 from batchgen.text.encoding import encoding_of, is_plain
 
 _BLOCK = 1 << 16
+_UNPACKING = (EOFError, NotImplementedError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_FAILURES = (OSError, UnicodeError, pa.ArrowException, *_UNPACKING)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,12 @@ class InputFile:
     """The path as the job would write it, which holds the Hive partitions."""
     remote: Any = field(default=None, compare=False)
     """The pyarrow file system, for a file that is not local."""
+    member: str | None = None
+    """The table's name inside a zip archive."""
+
+    @property
+    def format(self) -> InputFormat | None:
+        return format_of(self.member or "") or format_of(self.path)
 
     @property
     def name(self) -> str:
@@ -33,9 +48,29 @@ class InputFile:
     def open(self) -> pa.NativeFile:
         return self.remote.open_input_file(self.path) if self.remote else pa.OSFile(self.path)
 
-    def stream(self) -> pa.NativeFile:
+    @contextmanager
+    def stream(self) -> Iterator[Any]:
         """The content from its start, decompressed."""
-        return pa.input_stream(self.open(), compression=compression_of(self.path), buffer_size=1 << 20)
+        compression = compression_of(self.member or self.path)
+        with ExitStack() as stack:
+            stream = stack.enter_context(self.open())
+            if self.member:
+                stream = stack.enter_context(stack.enter_context(zipfile.ZipFile(stream)).open(self.member))
+            if compression == "xz":
+                stream = stack.enter_context(lzma.open(stream))
+            codec = None if compression in ("xz", "zip") else compression
+            yield pa.input_stream(stream, compression=codec, buffer_size=1 << 20)
+
+    def unpacked(self, scratch: Path) -> "InputFile":
+        """A plain local copy, for a reader that has to seek."""
+        copy = scratch / secrets.token_hex(8)
+        with writing(copy):
+            scratch.mkdir(parents=True, exist_ok=True)
+        with self.stream() as stream, copy.open("wb") as file:
+            for block in iter(lambda: stream.read(1 << 20), b""):
+                with writing(copy):
+                    file.write(block)
+        return InputFile(str(copy), local_stamp(str(copy)), self.shown)
 
     def encoding(self, rows: int | None = None) -> str:
         """Judged where the text first leaves ASCII. With `rows`, only so far as that many may reach."""
@@ -55,7 +90,7 @@ class InputFile:
         except BatchgenError:
             self.check_unchanged()
             raise
-        except (OSError, UnicodeError, pa.ArrowException) as error:
+        except _FAILURES as error:
             self.check_unchanged()
             raise self.failure(error, kind) from error
         self.check_unchanged()

@@ -26,7 +26,7 @@ FORMATS: dict[str, InputFormat] = {
 }
 DATABASE_SUFFIXES = (".duckdb", ".ddb", ".db")
 
-_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
 
 
 def compression_of(name: str) -> str | None:
@@ -41,3 +41,8 @@ def suffix_of(name: str) -> str:
 
 def format_of(name: str) -> InputFormat | None:
     return FORMATS.get(suffix_of(name))
+
+
+def is_hidden(name: str) -> bool:
+    # Spark's markers start with "_", and Excel's lock files with "~$".
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)

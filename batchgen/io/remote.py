@@ -26,21 +26,28 @@ def s3(spec: InputSpec | OutputSpec) -> "FileSystem":
     """Credentials come from the usual AWS places, and never from the job file."""
     from pyarrow import fs
 
+    endpoint, region = endpoint_and_region(spec)
+    return fs.S3FileSystem(endpoint_override=endpoint, region=region, connect_timeout=2, request_timeout=60)
+
+
+def endpoint_and_region(spec: InputSpec | OutputSpec) -> tuple[str | None, str]:
+    from pyarrow import fs
+
     endpoint = spec.endpoint or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
     region = spec.region or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
     bucket = (spec.path or "").removeprefix(SCHEME).partition("/")[0]
     try:
-        region = region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
+        return endpoint, region or ("us-east-1" if endpoint else fs.resolve_s3_region(bucket))
     except (OSError, ValueError) as error:
         raise remote_error("find", SCHEME + bucket, error) from error
-    return fs.S3FileSystem(endpoint_override=endpoint, region=region, connect_timeout=2, request_timeout=60)
 
 
 def remote_error(action: str, name: str, error: Exception) -> BatchgenError:
     kind = JobError if any(refusal in str(error) for refusal in _REFUSALS) else BatchgenError
     return kind(
         f"Cannot {action} {name}: {error}\n"
-        "Check the bucket's name, `endpoint` (or AWS_ENDPOINT_URL), the region and the AWS credentials."
+        "Check the bucket's name, `endpoint` (or AWS_ENDPOINT_URL),"
+        " the region, and the AWS credentials and their rights."
     )
 
 

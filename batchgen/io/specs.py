@@ -5,23 +5,15 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-InputFormat = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "xlsx"]
+InputFormat = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "xlsx", "delta", "iceberg"]
 OutputFormat = Literal["parquet", "arrow", "jsonl", "csv", "tsv", "xlsx"]
 
 CSV_OPTIONS = ("delimiter", "quote", "escape", "header", "names", "skip", "null_values", "pad_rows")
-JSON_OPTIONS = ("records",)
+JSON_OPTIONS = ("records", "orient")
 SHEET_OPTIONS = ("sheet", "header", "names", "skip", "null_values")
 _REMOTE_OPTIONS = ("endpoint", "region")
-_FILE_OPTIONS = (
-    "format",
-    "encoding",
-    "hive",
-    "filename",
-    "types",
-    *CSV_OPTIONS,
-    *JSON_OPTIONS,
-    *SHEET_OPTIONS,
-)
+FORMAT_OPTIONS = ("encoding", "version", *CSV_OPTIONS, *JSON_OPTIONS, *SHEET_OPTIONS)
+FILE_OPTIONS = ("format", "hive", "filename", "types", *FORMAT_OPTIONS)
 
 
 class _Spec(BaseModel):
@@ -61,7 +53,9 @@ class InputSpec(_Spec):
     pad_rows: bool = False
     types: dict[str, str] | None = None
     records: str | None = None
+    orient: Literal["columns", "index"] | None = None
     sheet: int | str | None = None
+    version: int | None = Field(default=None, ge=0)
 
     @field_validator("delimiter")
     @classmethod
@@ -88,7 +82,7 @@ class InputSpec(_Spec):
         given = set(self.changed(("path", "database", "table", "query")))
         if given not in ({"path"}, {"database", "table"}, {"database", "query"}, {"query"}):
             raise ValueError("give `path`, or `database` with `table`, or `query` with or without `database`")
-        if self.path is None and (stray := self.changed(_FILE_OPTIONS + _REMOTE_OPTIONS)):
+        if self.path is None and (stray := self.changed(FILE_OPTIONS + _REMOTE_OPTIONS)):
             raise ValueError(f"`{stray[0]}` is for files, so it needs `path`; remove it")
         return self
 

@@ -86,6 +86,8 @@ _DESCRIPTIONS = {
         "pad_rows": "CSV: fill short rows with NULL.",
         "types": "A type for some columns, such as {price: number, day: date}.",
         "sheet": "A workbook's sheet: its name, or its number from 1.",
+        "version": "A Delta Lake table's version, or an Iceberg snapshot's id. By default the latest.",
+        "orient": "JSON: whether the outer keys of an object of objects are the columns or the index.",
         "records": "JSON: the key under which the rows are.",
     },
     "OutputSpec": {

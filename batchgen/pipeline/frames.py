@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.io.batches import conform
 from batchgen.io.columns import distinct_names
 from batchgen.io.duck_types import portable_field
 from batchgen.prompts.cells import to_text
@@ -71,7 +72,8 @@ def _as_table(data: Any) -> pa.Table:
         return _from_polars(data)
     if isinstance(data, duckdb.DuckDBPyRelation):
         table = data.to_arrow_table().rename_columns(distinct_names(data.columns))
-        return table.cast(pa.schema(map(portable_field, table.column_names, table.schema.types, data.types)))
+        schema = pa.schema(map(portable_field, table.column_names, table.schema, data.types))
+        return pa.Table.from_batches((conform(batch, schema) for batch in table.to_batches()), schema)
     if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
         names = dict.fromkeys(name for row in data for name in row)
         data = {name: [row.get(name) for row in data] for name in names}

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.io.arrow_types import readable
 from batchgen.prompts.tokenizer import as_plain_text
 
 
@@ -37,11 +38,14 @@ NULL = _Null()
 
 def rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
-    cells = zip(*map(read_column, batch.columns), strict=True) if names else repeat((), batch.num_rows)
+    columns = map(read_column, batch.columns, batch.schema)
+    cells = zip(*columns, strict=True) if names else repeat((), batch.num_rows)
     return (dict(zip(names, values, strict=True)) for values in cells)
 
 
-def read_column(array: pa.Array) -> list[Any]:
+def read_column(array: pa.Array, field: pa.Field | None = None) -> list[Any]:
+    """Only its `field` tells a column of geometries or variants from bytes."""
+    array = readable(array, field or pa.field("", array.type))
     try:
         values: list[Any] = (
             array.to_pylist(maps_as_pydicts="lossy") if array.type.num_fields else array.to_pylist()

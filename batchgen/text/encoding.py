@@ -9,6 +9,8 @@ _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _NOT_WESTERN = re.compile(rb"\0|[\xb0-\xff]{4}")  # nearly any bytes are valid cp1252, other scripts' too
 # A text is judged by its mark, or up to its first line that is not ASCII, so that later damage is an error.
 _SAMPLE = re.compile(rb"(?:\xff\xfe|\xfe\xff)..|[^\0\x80-\xff]*[\x80-\xff][^\0\n]*\n|.*", re.DOTALL)
+# Text that was copied from Markdown with its code fence. The lines keep their numbers.
+_FENCED = re.compile(r"\A(\s*)(`{3,}|~{3,})[\w ]*(\n.*\n) *\2\s*\Z", re.DOTALL)
 
 
 def is_plain(data: bytes) -> bool:
@@ -35,7 +37,8 @@ def decode(data: bytes, name: object) -> str:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise JobError(f"{name} is not text in a known encoding. Save it as UTF-8.") from error
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return _FENCED.sub(r"\1\3", text)
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -27,6 +27,10 @@ _CONSTANTS = {"": None, "~": None} | {
     for word, value in (("null", None), ("true", True), ("false", False))
     for spelling in (word, word.title(), word.upper())
 }
+# A web page turns spaces into no-break ones. Those that indent, or follow a dash or a key, are put back.
+_WIDE = "[\xa0\u2002-\u200a\u202f]"
+_PASTED = re.compile(rf"^( ?|\w+:){_WIDE}", re.MULTILINE)
+_STRUCTURE = re.compile(rf"^( |{_WIDE}|-(?= |{_WIDE}))*([\w.$-]+:{_WIDE})?", re.MULTILINE)
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,99})")
 _FLOAT = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
@@ -45,7 +49,10 @@ class YamlFile:
 
 
 def read_yaml(path: Path) -> YamlFile:
-    return parse_yaml(read_text(path, MAX_BYTES), str(path))
+    text = read_text(path, MAX_BYTES)
+    if _PASTED.search(text):
+        text = _STRUCTURE.sub(lambda found: re.sub(_WIDE, " ", found[0]), text)
+    return parse_yaml(text, str(path))
 
 
 def parse_yaml(text: str, name: str) -> YamlFile:
@@ -56,7 +63,12 @@ def parse_yaml(text: str, name: str) -> YamlFile:
         line = error.problem_mark.line if error.problem_mark else 0
         source = "".join(text.splitlines()[line : line + 1])
         problem = " ".join(filter(None, (error.problem, error.context)))
-        if "\t" in source:
+        if fence := re.search("^```", text, re.MULTILINE):
+            line = text.count("\n", 0, fence.start())
+            problem = "this is a Markdown code fence. Keep only what stands between the fences"
+        elif re.search(_WIDE, source):
+            problem += ". The line has a no-break space; replace it with a plain one"
+        elif "\t" in source:
             problem += ". Indent with spaces, not tabs"
         elif "{{" in source or source.count(": ") > 1:
             problem += ". Put text that holds {{ }} or a colon in quotes"
@@ -124,6 +136,10 @@ class _Builder:
         while not isinstance(key := self._parser.get_event(), yaml.MappingEndEvent):
             if not isinstance(key, yaml.ScalarEvent):
                 raise self._error(key, "a key must be plain text. Put text that starts with {{ in quotes")
+            if not key.style and re.match(_WIDE, key.value):
+                raise self._error(
+                    key, "the line is indented with a no-break space. Replace it with a plain one"
+                )
             here = (*location, key.value)
             if here in self.lines and key.value != "<<":
                 raise self._error(key, f"`{key.value}` is already given on line {self.lines[here]}")

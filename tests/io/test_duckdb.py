@@ -265,3 +265,42 @@ def test_a_kill_before_the_commit_keeps_the_previous_table(tmp_path, sql, mode):
     killed = start(code, tmp_path, mode)
     assert killed.communicate() and killed.returncode == -9
     assert read(tmp_path, REVIEWS).shape == (2, 3) and sql("FROM reviews") == before
+
+
+@pytest.mark.parametrize("ending", ["; -- all of them", " -- a; b", ";\n-- é\n;\n/* end */"])
+def test_a_query_may_end_with_a_comment(tmp_path, ending):
+    assert read(tmp_path, {"query": f"SELECT 'é; -- é' AS a{ending}"}).to_pylist() == [{"a": "é; -- é"}]
+
+
+def test_a_table_that_a_foreign_key_refers_to_is_merged_or_refused_at_once(tmp_path, sql):
+    sql("CREATE TABLE likes (review INT REFERENCES reviews (id)); INSERT INTO likes VALUES (1)")
+    publish(tmp_path, MERGE, pa.table({"id": [1], "mood": ["calm"], "place": [{"a": 1}]}), key="id")
+    assert sql("SELECT mood FROM reviews ORDER BY id") == [("calm",), (None,)]
+    sql("CREATE INDEX by_mood ON reviews (mood)")
+    for spec, columns, message in [
+        (MERGE, {"_filled": [["a"]]}, "cannot update its column '_filled'"),
+        (MERGE, {"mood": ["a"]}, "cannot update its column 'mood'"),
+        (REVIEWS, {}, "cannot be replaced"),
+    ]:
+        with pytest.raises(JobError, match=f"foreign key of .*likes.*{message}"):
+            sink(tmp_path, spec, key="id").check(pa.table({"id": [1]} | columns).schema)
+
+
+def test_replacing_a_table_warns_of_the_keys_and_indexes_that_go(tmp_path, sql, caplog):
+    sql("CREATE INDEX by_stars ON reviews (stars)")
+    publish(tmp_path, REVIEWS, pa.table({"id": [1]}))
+    assert "PRIMARY KEY(id); the index by_stars" in caplog.text
+    caplog.clear()
+    publish(tmp_path, REVIEWS, pa.table({"id": [1]}))
+    assert not caplog.text
+
+
+def test_a_new_file_has_the_oldest_format_that_holds_its_types(tmp_path, sql):
+    variant = read(tmp_path, {"query": "SELECT 1::VARIANT AS v"})
+    for name, table, version in [("old", pa.table({"id": [1]}), "v1.0.0"), ("late", variant, "v1.5.0")]:
+        publish(tmp_path, {"database": f"{name}.duckdb", "table": "t"}, table)
+        tags = "SELECT tags FROM duckdb_databases() WHERE database_name = 'a'"
+        query = f"ATTACH '{tmp_path / name}.duckdb' AS a; {tags}"
+        assert sql(query)[0][0]["storage_version"].startswith(version)
+    with pytest.raises(JobError, match="'v' is VARIANT, which the older format"):
+        sink(tmp_path, {"database": "old.duckdb", "table": "u"}).check(variant.schema)

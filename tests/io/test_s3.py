@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 from pyarrow import fs
+from pyiceberg.catalog.sql import SqlCatalog
 
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.io.sources.opening import source_stamp
@@ -40,12 +42,11 @@ def free_ports(count):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seaweedfs")
-    user = {
-        "name": "test",
-        "credentials": [{"accessKey": "key", "secretKey": "secret"}],
-        "actions": ["Admin"],
-    }
-    (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+    users = [
+        {"name": name, "credentials": [{"accessKey": name, "secretKey": "secret"}], "actions": actions}
+        for name, actions in {"key": ["Admin"], "writer": ["List", "Write"]}.items()
+    ]
+    (folder / "s3.json").write_text(json.dumps({"identities": users}))
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     options = ports | {
@@ -220,3 +221,39 @@ def test_the_jobs_endpoint_wins_and_a_server_that_is_down_is_worth_a_retry(serve
     with pytest.raises(BatchgenError, match="Cannot list s3://data/a.csv") as caught:
         source(tmp_path, {"path": "s3://data/a.csv", "endpoint": f"http://127.0.0.1:{free_ports(1)[0]}"})
     assert caught.value.exit_code == 1
+
+
+def test_a_key_with_brackets_is_not_a_glob(server, tmp_path):
+    put(server, "odd [2]/a[1].csv", "id\n1\n")
+    put(server, "odd [2]/a1.csv", "id\n2\n")
+    for path, ids in [("a[1].csv", ["1"]), ("", ["2", "1"]), ("*.csv", ["2", "1"]), ("a[0-9].csv", ["2"])]:
+        assert read(tmp_path, f"s3://data/odd [2]/{path}")["id"].to_pylist() == ids, path
+
+
+def test_workbooks_and_lake_tables(server, tmp_path):
+    endpoint = os.environ["AWS_ENDPOINT_URL"]
+    publish(tmp_path, "s3://data/lake.xlsx", NEW)
+    for table in (OLD, NEW):
+        options = {"allow_http": "true"}
+        write_deltalake("s3://data/lake/delta", table, mode="overwrite", storage_options=options)
+    catalog = SqlCatalog(
+        "test", uri="sqlite://", warehouse="s3://data", **{"s3.endpoint": endpoint, "s3.region": "us-east-1"}
+    )
+    catalog.create_namespace("lake")
+    iceberg = catalog.create_table("lake.iceberg", OLD.schema)
+    iceberg.append(OLD)
+    iceberg.overwrite(NEW)
+    for path in ("lake.xlsx", "lake/delta/", "lake/iceberg"):
+        assert read(tmp_path, f"s3://data/{path}").to_pylist() == NEW.to_pylist(), path
+    for path in ("lake/", "lake/delta/*.parquet", "lake/iceberg/data/"):
+        with pytest.raises(JobError, match="s3://data/lake/.* keeps deleted"):
+            source(tmp_path, f"s3://data/{path}")
+
+
+def test_a_part_that_may_not_be_read_names_the_refusal(server, tmp_path, monkeypatch):
+    publish(tmp_path, "s3://data/denied/out/", NEW)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "writer")
+    with pytest.raises(
+        JobError, match="Cannot read s3://data/denied/out/part-00000.parquet: .*ACCESS_DENIED"
+    ):
+        sink(tmp_path, "s3://data/denied/out/").check(NEW.schema)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
-from duckdb.sqltypes import VARCHAR
 
 from batchgen.errors import JobError
 from batchgen.io.columns import match_name
-from batchgen.io.duck_types import portable_field
+from batchgen.io.duck_types import in_utc
 from batchgen.job.spec import Job
 from batchgen.prompts.cells import read_column
 from batchgen.questions.binding import prompt_variables
@@ -16,7 +15,7 @@ from batchgen.questions.binding import prompt_variables
 
 def read_rows(columns: Sequence[pa.ChunkedArray]) -> list[tuple[Any, ...]]:
     """The same values as a job would read from the database, whatever the session's time zone."""
-    portable = (column.cast(portable_field("", column.type, VARCHAR).type) for column in columns)
+    portable = (c if c.type == in_utc(c.type) else c.cast(in_utc(c.type)) for c in columns)
     return list(zip(*map(read_column, portable), strict=True))
 
 

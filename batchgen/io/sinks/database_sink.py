@@ -28,7 +28,13 @@ from batchgen.io.duck import (
 )
 from batchgen.io.duck_types import duckdb_readable, original_type
 from batchgen.io.locks import exclusive
-from batchgen.io.sinks.duck_merge import merge_statements
+from batchgen.io.sinks.duck_tables import (
+    check_format,
+    check_merge,
+    check_replace,
+    merge_statements,
+    oldest_format,
+)
 from batchgen.io.sinks.sink import BOOKKEEPING
 from batchgen.io.specs import OutputSpec
 
@@ -62,15 +68,21 @@ class DatabaseSink:
             if self._database.exists() and not os.access(self._database, os.W_OK):
                 raise PermissionError(errno.EACCES, "")
         with self._open(self._database if self._database.exists() else None, read_only=True) as db:
-            for field in _readable(schema):
+            for field in schema:
                 try:
-                    db.call(partial(db.connection.from_arrow, pa.schema([field]).empty_table()))
+                    db.call(partial(db.connection.from_arrow, _empty(pa.schema([field]))))
                 except duckdb.Error as error:
                     raise JobError(
                         f"The column {field.name!r} has the type {field.type}, which DuckDB cannot hold."
                         " Leave it out of `keep`, or write to a .parquet file."
                     ) from error
-            self._statements(db, schema, _readable(schema).empty_table())
+            self._statements(db, schema, _empty(schema))
+            types = _types(db, schema)
+            check_format(db, types, self.name)
+            if self._spec.mode == "merge" and self._key:
+                check_merge(db, self._table, types, self._key, self.name)
+            else:
+                check_replace(db, self._table, self.name)
 
     def lock(self) -> AbstractContextManager[None]:
         digest = hashlib.sha256(repr(split_table(self._table.lower())).encode()).hexdigest()[:16]
@@ -117,7 +129,7 @@ class DatabaseSink:
             with writing(self._database):
                 self._database.parent.mkdir(parents=True, exist_ok=True)
             if not self._database.exists():
-                self._create_database()
+                self._create_database(schema)
             with pa.OSFile(str(parked.path)) as file, self._open(self._database, read_only=False) as db:
                 db.run("BEGIN")
                 own = (table_comment(db, self._table) or "").split("\n")
@@ -133,11 +145,13 @@ class DatabaseSink:
         finally:
             remove(parked.path)
 
-    def _create_database(self) -> None:
+    def _create_database(self, schema: pa.Schema) -> None:
         """DuckDB cannot open a file whose creation was cut short, so it gets its name only when whole."""
         staged = temporary_beside(self._database)
+        with self._open(None, read_only=False) as db:
+            storage = oldest_format(list(_types(db, schema).values()))
         try:
-            with self._open(staged, read_only=False):
+            with self._open(staged, read_only=False, storage=storage):
                 pass
             # A link, unlike a rename, never replaces a database that another job has just made.
             # Where there are no links, DuckDB creates the file itself when it is opened.
@@ -175,9 +189,11 @@ class DatabaseSink:
             return table_comment(db, self._table)
 
     @contextmanager
-    def _open(self, database: Path | None, *, read_only: bool) -> Iterator[Session]:
+    def _open(
+        self, database: Path | None, *, read_only: bool, storage: str | None = None
+    ) -> Iterator[Session]:
         try:
-            with connect(self._scratch, database, read_only=read_only) as db:
+            with connect(self._scratch, database, read_only=read_only, storage=storage) as db:
                 yield db
         except (duckdb.ConstraintException, duckdb.ConversionException, duckdb.CatalogException) as error:
             raise JobError(f"{self.name} refuses the rows, and is unchanged: {error}") from error
@@ -189,4 +205,16 @@ class DatabaseSink:
 
 
 def _readable(schema: pa.Schema) -> pa.Schema:
-    return pa.schema((field.name, duckdb_readable(field.type)) for field in schema)
+    return pa.schema(field.with_type(duckdb_readable(field.type)).with_nullable(True) for field in schema)
+
+
+def _empty(schema: pa.Schema) -> pa.Table:
+    return pa.Table.from_batches([], _readable(schema))
+
+
+def _types(db: Session, schema: pa.Schema) -> dict[str, str]:
+    rows = db.call(lambda: db.connection.from_arrow(_empty(schema)))
+    return {
+        field.name: original_type(db.connection, field) or str(type_)
+        for field, type_ in zip(schema, rows.types, strict=True)
+    }

@@ -1,7 +1,7 @@
 """A folder of Parquet parts, wherever it is going."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.io.batches import Cursor
-from batchgen.io.remote import REPLACING
-from batchgen.io.sinks.writers import write_table
+from batchgen.io.remote import REPLACING, remote_error
+from batchgen.io.sinks.writers import read_metadata, write_table
 from batchgen.io.specs import OutputSpec
 
 _PART = re.compile(r"part-\d{5,}\.parquet")
@@ -42,8 +42,21 @@ def write_parts(
         number += 1
 
 
-def check_only_ours(folder: str, names: Iterable[str], *, is_marked: bool) -> None:
+def check_only_ours(folder: str, names: Sequence[str], open_part: Callable[[str], pa.NativeFile]) -> None:
     """The whole folder is replaced, so it must hold nothing that batchgen did not write."""
+    is_marked, first = REPLACING in names, part_name(0)
+    try:
+        is_marked = is_marked or (
+            first in names and read_metadata(lambda: open_part(first), "parquet") is not None
+        )
+    except (OSError, pa.ArrowException) as error:
+        name = f"{folder.rstrip('/')}/{first}"
+        if "AWS Error" in str(error):
+            raise remote_error("read", name, error) from error
+        raise JobError(
+            f"Cannot read {name} to tell whether batchgen wrote it: {str(error).rstrip('.')}."
+            " Make it readable, or remove the folder."
+        ) from error
     if foreign := sorted(name for name in names if name not in _LITTER and not (is_marked and is_part(name))):
         raise JobError(
             f"The output folder {folder} holds {foreign[0]}, which batchgen did not write and would delete."

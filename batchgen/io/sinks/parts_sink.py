@@ -83,8 +83,8 @@ class PartsSink:
 
     def _check_contents(self) -> None:
         if self._path.is_dir():
-            names = (entry.name for entry in self._path.iterdir())
-            check_only_ours(self.name, names, is_marked=self.metadata() is not None)
+            names = [entry.name for entry in self._path.iterdir()]
+            check_only_ours(self.name, names, lambda name: pa.OSFile(str(self._path / name)))
         elif self._path.exists():
             raise JobError(f"The output {self.name} is a file. Move it away, or name a new folder.")
 

@@ -162,7 +162,7 @@ class RemoteSink:
     def _check_contents(self) -> None:
         if self._is_folder:
             names = [info.base_name for info in self._list(self._key)]
-            check_only_ours(self.name, names, is_marked=REPLACING in names or self.metadata() is not None)
+            check_only_ours(self.name, names, lambda name: self._files.open_input_file(f"{self._key}/{name}"))
 
     def _list(self, folder: str) -> list[Any]:
         return list(self._files.get_file_info(FileSelector(folder, allow_not_found=True)))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import JobError
-from batchgen.io.arrow_types import map_leaves
+from batchgen.io.arrow_types import ORIGINAL_TYPE, map_leaves, opaque_kinds, readable
 from batchgen.io.batches import gathered
 from batchgen.io.formats import DATABASE_SUFFIXES, compression_of, format_of, suffix_of
+from batchgen.io.geometry import to_geoparquet
 from batchgen.io.specs import OutputFormat, OutputSpec
 
 METADATA_KEY = b"batchgen"
@@ -47,8 +49,13 @@ def check_table(
     for field in schema:
         alone = pa.schema([field.with_nullable(True)])
         try:
-            empty = pa.record_batch([pa.nulls(1, field.type).slice(0, 0)], schema=alone)
-            _write(pa.BufferOutputStream(), "csv" if format_ == "xlsx" else format_, spec, alone, [empty])
+            _write(
+                pa.BufferOutputStream(),
+                "csv" if format_ == "xlsx" else format_,
+                spec,
+                alone,
+                [_no_rows(alone)],
+            )
         except (pa.ArrowException, OSError) as error:
             raise JobError(
                 f"The column {field.name!r} has the type {field.type}, which {format_} cannot hold."
@@ -57,7 +64,7 @@ def check_table(
     if format_ == "xlsx":
         from batchgen.io.sinks.workbook_writer import check_sheet
 
-        check_sheet(schema, known)
+        check_sheet(schema, (_printed(batch, format_) for batch in known))
 
 
 def write_table(
@@ -75,20 +82,30 @@ def write_table(
 
 
 def embedded_metadata(open_file: Callable[[], pa.NativeFile], format_: OutputFormat) -> dict[str, Any] | None:
-    try:
-        with open_file() as file:
-            schema = pq.read_schema(file) if format_ == "parquet" else pa.ipc.open_file(file).schema
+    """None where there is no file, or it cannot be read, or it has no record."""
+    with suppress(OSError, pa.ArrowException):
+        return read_metadata(open_file, format_)
+    return None
+
+
+def read_metadata(open_file: Callable[[], pa.NativeFile], format_: OutputFormat) -> dict[str, Any] | None:
+    with open_file() as file:
+        schema = pq.read_schema(file) if format_ == "parquet" else pa.ipc.open_file(file).schema
+    with suppress(KeyError, ValueError):
         value = json.loads((schema.metadata or {})[METADATA_KEY])
-    except (OSError, KeyError, ValueError, pa.ArrowException):
-        return None
-    return value if isinstance(value, dict) else None
+        return value if isinstance(value, dict) else None
+    return None
 
 
 def _write(
     file: Any, format_: OutputFormat, spec: OutputSpec, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
 ) -> None:
-    batches = (pa.RecordBatch.from_arrays(batch.columns, schema=schema) for batch in batches)
+    given = schema
+    batches = (pa.RecordBatch.from_arrays(batch.columns, schema=given) for batch in batches)
+    if format_ != "arrow":
+        schema, batches = _printed(_no_rows(given), format_).schema, (_printed(b, format_) for b in batches)
     if format_ == "parquet":
+        schema = to_geoparquet(schema)
         with pq.ParquetWriter(file, schema, compression="zstd") as writer:
             for table in gathered(batches, rows=GROUP_ROWS, size=GROUP_BYTES):
                 writer.write_table(table)
@@ -105,6 +122,22 @@ def _write(
             write_json_lines(file, batches)
         else:
             write_delimited(file, schema, batches, spec, delimiter="\t" if format_ == "tsv" else ",")
+
+
+def _printed(batch: pa.RecordBatch, format_: OutputFormat) -> pa.RecordBatch:
+    """DuckDB's types that the format lacks become the text that DuckDB prints."""
+    lacking = {"INTERVAL" if format_ == "parquet" else "GEOMETRY", "VARIANT", "UNION"}
+    for index, field in enumerate(batch.schema):
+        kinds = lacking if ORIGINAL_TYPE in (field.metadata or {}) else lacking - {"INTERVAL", "UNION"}
+        if opaque_kinds(field) & kinds:
+            batch = batch.set_column(index, field.name, readable(batch.column(index), field, kinds))
+    return batch
+
+
+def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(
+        [pa.nulls(1, field.type).slice(0, 0) for field in schema], schema=schema
+    )
 
 
 def _write_arrow(file: Any, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:

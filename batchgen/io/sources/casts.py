@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.io.arrow_types import is_text
 from batchgen.io.columns import match_name
 
 _NAMES = {
@@ -21,6 +23,9 @@ _NAMES = {
     "timestamp": pa.timestamp("us"),
     "timestamptz": pa.timestamp("us", "UTC"),
 }
+_BOOLEANS = dict.fromkeys(("t", "y", "yes", "on", "1.0"), "1") | dict.fromkeys(
+    ("f", "n", "no", "off", "0.0"), "0"
+)
 _FAILURES = (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError)
 
 
@@ -41,9 +46,18 @@ def _parse(column: str, text: str) -> pa.DataType:
         ) from None
 
 
+def check_named(types: Mapping[str, pa.DataType], schema: pa.Schema) -> None:
+    for name in types:
+        if match_name(schema.names, name) is None:
+            raise JobError(f"`types` names {name!r}, but the columns are {', '.join(schema.names)}.")
+
+
 def retyped(schema: pa.Schema, types: Mapping[str, pa.DataType]) -> pa.Schema:
     wanted = {match_name(schema.names, name): type_ for name, type_ in types.items()}
-    return pa.schema(field.with_type(wanted.get(field.name, field.type)) for field in schema)
+    return pa.schema(
+        field.with_type(wanted[field.name]).remove_metadata() if field.name in wanted else field
+        for field in schema
+    )
 
 
 def typed_batch(
@@ -73,8 +87,6 @@ def cast(values: pa.Array, type_: pa.DataType, column: str, where: Callable[[int
         )
     if pa.types.is_integer(values.type) and pa.types.is_decimal(type_):
         values = values.cast(pa.string())  # Arrow would want room for any integer of that type
-    if pa.types.is_string(values.type) and (pa.types.is_primitive(type_) or pa.types.is_decimal(type_)):
-        values = _trimmed(values)
     try:
         return _convert(values, type_)
     except _FAILURES as error:
@@ -85,15 +97,31 @@ def cast(values: pa.Array, type_: pa.DataType, column: str, where: Callable[[int
         ) from error
 
 
-def _trimmed(values: pa.Array) -> pa.Array:
-    return pa.array([(text or "").strip() or None for text in values.to_pylist()], pa.string())
+def _respelled(text: str, type_: pa.DataType) -> str:
+    """What databases and pandas write for a value, as Arrow reads it."""
+    if pa.types.is_boolean(type_):
+        return _BOOLEANS.get(text.lower(), text)
+    if pa.types.is_integer(type_):
+        return re.sub(r"^\+(?=\d)|(?<=\d)\.0*$", "", text)
+    if pa.types.is_temporal(type_):
+        text = re.sub(r"(?<=\d) ?(UTC|GMT|[+-]00:?00)$", "Z", re.sub(r"(?<=:\d\d)\+00$", "Z", text))
+        text = re.sub(r" (?=[+-]\d\d(:?\d\d)?$)", "", text)
+        text = re.sub(r"(\.\d*?)0*(?!\d)", lambda found: found[1].rstrip("."), text)
+        text = text if getattr(type_, "tz", None) else text.removesuffix("Z")
+    if pa.types.is_date(type_):
+        return re.sub(r"[ T]00:00(:00)?$", "", text)
+    # Arrow reads a time only as part of a timestamp.
+    return f"1970-01-01 {text}" if pa.types.is_time(type_) else text
 
 
 def _convert(values: pa.Array, type_: pa.DataType) -> pa.Array:
-    if pa.types.is_time(type_) and pa.types.is_string(values.type):
-        # Arrow reads a time only as part of a timestamp.
-        stamps = pa.array([text and f"1970-01-01 {text}" for text in values.to_pylist()], pa.string())
-        values = stamps.cast(pa.timestamp(type_.unit))
+    if is_text(values.type) and (pa.types.is_primitive(type_) or pa.types.is_decimal(type_)):
+        with suppress(*_FAILURES):
+            return values.cast(type_)
+        texts = ((text or "").strip() for text in values.to_pylist())
+        values = pa.array([_respelled(text, type_) if text else None for text in texts], pa.string())
+        if pa.types.is_time(type_):
+            values = values.cast(pa.timestamp(type_.unit))
     return values.cast(type_)
 
 

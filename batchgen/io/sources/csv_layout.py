@@ -33,12 +33,18 @@ class CsvLayout:
     has_title: bool = False
 
     def reader(self, lines: Iterable[str], *, strict: bool) -> Any:
+        escape = None if self.escape == self.quote else self.escape
+        if escape:
+            # Before anything that needs no escape, as in C:\temp, the character is itself.
+            own, special = re.escape(escape), re.escape(f"{escape}{self.quote}{self.delimiter}\r\n")
+            escapes = re.compile(f"({own}[{special}])|{own}")
+            lines = (escapes.sub(lambda found: found[1] or 2 * found[0], line) for line in lines)
         return csv.reader(
             lines,
             delimiter=self.delimiter,
             quotechar=self.quote or None,
             quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
-            escapechar=None if self.escape == self.quote else self.escape,
+            escapechar=escape,
             skipinitialspace=self.spaced,
             strict=strict,
         )

@@ -1,6 +1,7 @@
 """A DuckDB table or query, copied to a spill file so that the database is closed again at once."""
 
 import difflib
+import glob
 from collections.abc import Mapping
 from contextlib import chdir
 from pathlib import Path
@@ -10,10 +11,10 @@ import duckdb
 import pyarrow as pa
 
 from batchgen.errors import BatchgenError, JobError
-from batchgen.io.batches import Spool, first_rows, spool
+from batchgen.io.batches import Spool, conform, first_rows, spool
 from batchgen.io.columns import distinct_names
 from batchgen.io.disk import file_stamp
-from batchgen.io.duck import Session, connect, local_database, table_comment, table_sql
+from batchgen.io.duck import Session, connect, literal, local_database, table_comment, table_sql
 from batchgen.io.duck_types import exported, portable_field
 from batchgen.io.sources.listing import missing_file
 from batchgen.io.specs import InputSpec
@@ -41,6 +42,12 @@ def snapshot(
                 " `SET memory_limit = '4GB';`, and run again."
             ) from error
         raise JobError(f"The input's {'query' if spec.query else 'table'} failed: {error}") from error
+
+
+def copy_parquet(path: str, scratch: Path, limit: int | None) -> Spool:
+    """For a file with types that only DuckDB decodes."""
+    query = f"FROM read_parquet({literal(glob.escape(path))}, hive_partitioning = false)"
+    return snapshot(InputSpec(query=query), Path.cwd(), {}, scratch, limit)
 
 
 def table_identity(spec: InputSpec, base: Path, *, by_content: bool) -> list[str | None] | None:
@@ -102,6 +109,6 @@ def copy_rows(db: Session, relation: duckdb.DuckDBPyRelation, scratch: Path, lim
     names, types = distinct_names(relation.columns), relation.types
     projection = ", ".join(f"{exported(f'#{n}', type_)} AS c{n}" for n, type_ in enumerate(types, 1))
     reader = db.call(lambda: relation.project(projection).to_arrow_reader(2048))
-    schema = pa.schema(map(portable_field, names, reader.schema.types, types))
-    batches = (batch.rename_columns(names).cast(schema) for batch in db.drain(reader))
+    schema = pa.schema(map(portable_field, names, reader.schema, types))
+    batches = (conform(batch.rename_columns(names), schema) for batch in db.drain(reader))
     return spool(scratch, schema, first_rows(batches, limit))

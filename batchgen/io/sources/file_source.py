@@ -11,16 +11,18 @@ from batchgen.errors import JobError
 from batchgen.io.batches import bounded, first_rows, only_rows
 from batchgen.io.columns import match_name, pair_names
 from batchgen.io.files import InputFile
-from batchgen.io.formats import DATABASE_SUFFIXES, format_of, suffix_of
-from batchgen.io.sources.casts import cast, parse_types, retyped
-from batchgen.io.sources.columnar import ArrowTable, ParquetTable
+from batchgen.io.formats import DATABASE_SUFFIXES, compression_of, suffix_of
+from batchgen.io.geometry import shared_geometry
+from batchgen.io.sources.casts import cast, check_named, parse_types, retyped
+from batchgen.io.sources.columnar import ArrowTable, read_parquet
 from batchgen.io.sources.delimited import read_delimited
 from batchgen.io.sources.json_table import read_json_table
+from batchgen.io.sources.lake_folders import refuse_lake_files
 from batchgen.io.sources.listing import Listing
-from batchgen.io.sources.partitions import narrowed, partition_columns
+from batchgen.io.sources.partitions import narrowed, neighbours, partition_columns
 from batchgen.io.sources.source import Source
 from batchgen.io.sources.text import open_text
-from batchgen.io.specs import CSV_OPTIONS, JSON_OPTIONS, SHEET_OPTIONS, InputFormat, InputSpec
+from batchgen.io.specs import CSV_OPTIONS, FORMAT_OPTIONS, JSON_OPTIONS, SHEET_OPTIONS, InputFormat, InputSpec
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,7 @@ class FileSource:
         self._parts: list[_OpenFile] = []
         types = parse_types(spec.types)
         fields: dict[str, pa.Field] = {}
+        _warn_of_others(listing)
         formats = [_format(file, spec) for file in listing.files]
         _check_options(spec, formats, listing.files[0])
         for file, format_ in zip(listing.files, formats, strict=True):
@@ -64,15 +67,14 @@ class FileSource:
             for name, stored in names.items():
                 fields[name] = self._widened(fields.get(name), own.field(stored), file)
             self._parts.append(_OpenFile(file, format_, table, names))
-        self._from_path = _path_columns(listing.files, spec, types, fields)
+        self._from_path = _path_columns(listing, spec, types, fields)
         for name, field in fields.items():
             if any(name not in part.names for part in self._parts):
                 fields[name] = field.with_nullable(True)
         added = [(name, values.type) for name, values in self._from_path.items() if name not in fields]
         self.schema = pa.schema([*fields.values(), *added])
-        for name in types:
-            if fields and match_name(self.schema.names, name) is None:
-                raise JobError(f"`types` names {name!r}, but the columns are {', '.join(self.schema.names)}.")
+        if fields:
+            check_named(types, self.schema)
         self._check_casts()
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -121,23 +123,34 @@ class FileSource:
 
     def _widened(self, known: pa.Field | None, field: pa.Field, file: InputFile) -> pa.Field:
         """A field that holds the values of both."""
-        if known is None or known.equals(field):
+        if known is None or known.equals(field, check_metadata=True):
             return field if known is None else known
-        pair = [known, field.with_name(known.name)]
+        other = next(part.file for part in self._parts if known.name in part.names)
+        pair = [shared_geometry(known, field, f"{other.name} and {file.name}"), field.with_name(known.name)]
         if pa.types.is_dictionary(known.type) != pa.types.is_dictionary(field.type):
             pair = [f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) else f for f in pair]
         try:
             return pa.unify_schemas([pa.schema([f]) for f in pair], promote_options="permissive")[0]
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-            other = next(part.file for part in self._parts if known.name in part.names)
             raise JobError(
                 f"The column {known.name!r} is {known.type} in {other.name} but {field.type} in {file.name}."
                 f" Give it one type, for example with `types: {{{known.name}: string}}`."
             ) from error
 
 
+def _warn_of_others(listing: Listing) -> None:
+    if listing.kind == "file":
+        refuse_lake_files(listing.files, listing.names_in, alone=True)
+    if others := [file.shown for file in listing.passed_over]:
+        log.warning(
+            "%s passed over: %s. To read other files, name them with a glob and `format`.",
+            f"{len(others):,} files were" if len(others) > 1 else "1 file was",
+            ", ".join(others[:3]) + ", ..." * (len(others) > 3),
+        )
+
+
 def _format(file: InputFile, spec: InputSpec) -> InputFormat:
-    format_ = spec.format or format_of(file.path)
+    format_ = spec.format or file.format
     if format_ is None:
         suffix = suffix_of(file.path)
         if suffix in DATABASE_SUFFIXES:
@@ -153,7 +166,7 @@ def _format(file: InputFile, spec: InputSpec) -> InputFormat:
 
 def _check_options(spec: InputSpec, formats: Sequence[InputFormat], file: InputFile) -> None:
     """In a mix of CSV files and workbooks, each takes the options that are for it."""
-    for option in spec.changed(("encoding", *CSV_OPTIONS, *JSON_OPTIONS, *SHEET_OPTIONS)):
+    for option in spec.changed(FORMAT_OPTIONS):
         if not any(option in _OPTIONS[format_] for format_ in formats):
             raise JobError(f"`{option}` does not apply to {file.name}, which is {formats[0]}. Remove it.")
 
@@ -162,7 +175,8 @@ def _open(
     file: InputFile, format_: InputFormat, spec: InputSpec, scratch: Path, limit: int | None, *, alone: bool
 ) -> Source:
     if format_ in ("parquet", "arrow"):
-        return ParquetTable(file) if format_ == "parquet" else ArrowTable(file)
+        file = file.unpacked(scratch) if compression_of(file.path) in ("zip", "xz") else file
+        return read_parquet(file, scratch, limit) if format_ == "parquet" else ArrowTable(file)
     if format_ == "xlsx":
         from batchgen.io.sources.workbook import read_workbook
 
@@ -174,17 +188,19 @@ def _open(
 
 
 def _path_columns(
-    files: Sequence[InputFile],
+    listing: Listing,
     spec: InputSpec,
     types: Mapping[str, pa.DataType],
     stored: Mapping[str, pa.Field],
 ) -> dict[str, pa.Array]:
+    files = listing.files
     columns = partition_columns(files) if spec.hive else {}
+    beside = neighbours(files, listing.names_in) if columns else []
     for name, values in columns.items():
         if asked := match_name(list(types), name):
             columns[name] = cast(values, types[asked], name, lambda row: files[row].name)
         elif name not in stored:
-            columns[name] = narrowed(values)
+            columns[name] = narrowed(name, values, beside)
     if spec.filename in stored or spec.filename in columns:
         raise JobError(f"`filename`: the input already has a column {spec.filename!r}. Choose another name.")
     if spec.filename:

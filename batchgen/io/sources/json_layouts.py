@@ -1,24 +1,32 @@
 """The rows of a JSON file that is a single object: a wrapped list, a table by columns, or one row."""
 
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from batchgen.errors import JobError
+
+log = logging.getLogger(__name__)
 
 _USUAL_KEYS = ("data", "rows", "records", "items", "results", "value")
 _AS_ONE_ROW = "set `records: ''` to read the object as one row"
 
 
-def rows_of(value: Any, file: str, *, alone: bool) -> list[Any]:
+def rows_of(value: Any, file: str, orient: str | None, *, alone: bool) -> list[Any]:
     """`alone` is whether the job names this file itself. Among others, an object is more likely a row."""
     if not isinstance(value, dict) or not value:
         return [value]
     if {"columns", "data"} <= set(value) <= {"columns", "data", "index"} and _is_grid(value):
         return _from_grid(value, file)
+    if orient:
+        if not all(isinstance(part, dict) for part in value.values()):
+            raise JobError(f"`orient` is for an object of objects, and {file} is not one. Remove it.")
+        return _oriented(value, orient)
     if not alone:
         [key, *others] = value
         return value[key] if not others and key in _USUAL_KEYS and _holds_objects(value[key]) else [value]
-    for layout in (_from_numbered, _from_columns, _from_wrapped):
+    for layout in (_from_numbered, _from_labelled, _from_columns, _from_wrapped):
         if (rows := layout(value, file)) is not None:
             return rows
     return [value]
@@ -50,13 +58,43 @@ def _from_numbered(value: dict[str, Any], file: str) -> list[Any] | None:
     if by_row and by_column and parts[0]:
         raise JobError(
             f"{file} has numbers for both its rows and its columns, so either could be which."
-            f" Write it as a list of objects (pandas' `orient='records'`), or {_AS_ONE_ROW}."
+            f" Set `orient: columns` or `orient: index`, as it was given to pandas, or {_AS_ONE_ROW}."
         )
-    if by_row:
-        return _indexed(parts, list(value))
-    if by_column:
-        return _indexed([{name: value[name][key] for name in value} for key in parts[0]], list(parts[0]))
-    return None
+    return _oriented(value, "index" if by_row else "columns") if by_row or by_column else None
+
+
+def _from_labelled(value: dict[str, Any], file: str) -> list[Any] | None:
+    """The same layouts with an index of text. A column is the way along which values have one type."""
+    parts = list(value.values())
+    if not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return None
+    if len(parts) == len(parts[0]) == 1:
+        return None
+    if not all(_is_one_type(part.values()) for part in parts):
+        return _oriented(value, "index") if len(parts) > 1 else None
+    if not all(_is_one_type(part[key] for part in parts) for key in parts[0]):
+        return _oriented(value, "columns")
+    # Rows are named with digits more often than columns are, and there are more of them.
+    outer, inner = ((all(re.search(r"\d", key) for key in keys), len(keys)) for keys in (value, parts[0]))
+    orient, other = ("index", "columns") if outer > inner else ("columns", "index")
+    log.warning(
+        "%s was read as pandas' `%s` layout. If that is wrong, set `orient: %s`, or %s.",
+        *(file, orient, other, _AS_ONE_ROW),
+    )
+    return _oriented(value, orient)
+
+
+def _oriented(value: dict[str, Any], orient: str) -> list[Any]:
+    if orient == "index":
+        return _indexed(list(value.values()), list(value))
+    index = list(dict.fromkeys(key for column in value.values() for key in column))
+    return _indexed([{name: column.get(key) for name, column in value.items()} for key in index], index)
+
+
+def _is_one_type(values: Iterable[Any]) -> bool:
+    return (
+        len({int if isinstance(value, float) else type(value) for value in values if value is not None}) < 2
+    )
 
 
 def _from_columns(value: dict[str, Any], file: str) -> list[Any] | None:

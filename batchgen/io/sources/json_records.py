@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from batchgen.errors import JobError
 from batchgen.io.sources.json_layouts import rows_of
 from batchgen.io.sources.text import TextFile
+from batchgen.io.specs import InputSpec
 from batchgen.text.digits import SpelledFloat
 
 Record = tuple[int, dict[str, Any]]
@@ -21,9 +22,10 @@ _LIST_ON_EACH_LINE = (
 
 
 def records(
-    text: TextFile, path: str | None, *, is_document: bool, alone: bool, spelled: bool = False
+    text: TextFile, spec: InputSpec, *, is_document: bool, alone: bool, spelled: bool = False
 ) -> Iterator[Record]:
-    """`path` leads to the list of rows. Without it, a document that is one object is searched for them."""
+    """`records` leads to the list of rows. Without it, a document that is one object is searched for them."""
+    path = spec.records
     with text.open(newline=None) as stream:
         scanner = _Scanner(text, stream, SpelledFloat if spelled else float)
         is_first = True
@@ -38,7 +40,7 @@ def records(
                 line, value = scanner.value()
                 rows = [{"value": value} if start == "[" else value]
                 if is_first and is_document and path is None and not scanner.peek():
-                    rows = rows_of(value, text.file.name, alone=alone)
+                    rows = rows_of(value, text.file.name, spec.orient, alone=alone)
                 values = ((line, row) for row in rows)
             is_first = False
             for line, value in values:

@@ -97,7 +97,7 @@ def read_json_table(
     types = parse_types(spec.types)
 
     def rows(*, spelled: bool = False) -> Iterator[Record]:
-        found = records(text, spec.records, is_document=is_document, alone=alone, spelled=spelled)
+        found = records(text, spec, is_document=is_document, alone=alone, spelled=spelled)
         return islice(found, limit)
 
     columns, sizes = _survey(text, rows())

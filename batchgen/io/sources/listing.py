@@ -5,18 +5,19 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.files import InputFile, local_stamp, remote_stamp
-from batchgen.io.formats import format_of
+from batchgen.io.formats import is_hidden
 from batchgen.io.remote import REPLACING, SCHEME, is_remote, remote_error, s3
+from batchgen.io.sources.choosing import tables_in_folder, tables_in_glob, with_member
+from batchgen.io.sources.lake_folders import Lister, lister, refuse_lake_files
 from batchgen.io.specs import InputSpec
 
-_FAMILY = {"tsv": "csv", "jsonl": "json"}
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -24,6 +25,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 class Listing:
     kind: Literal["file", "folder", "glob"]
     files: Sequence[InputFile]
+    names_in: Lister
+    passed_over: Sequence[InputFile] = ()
     half_replaced: frozenset[str] = frozenset()
     """Remote folders in which a job has begun to publish, and not finished."""
 
@@ -41,15 +44,23 @@ def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path
             f"{SCHEME}{min(mixed)} may hold parts of two outputs: the job that writes it has not finished"
             " publishing. Wait for that job, or run it again."
         )
-    if found.kind == "folder":
-        files = _tables_among(files, spec)
-    elif found.kind == "glob" and spec.format is None:
-        files = [file for file in files if format_of(file.path)] or files
-    if not files:
-        what = "matches no file" if found.kind == "glob" else "holds no Parquet, Arrow, CSV, TSV or JSON file"
+    if found.kind == "file":
+        tables = list(map(with_member, files))
+    else:
+        refuse_lake_files(files if spec.format in (None, "parquet") else (), found.names_in, alone=False)
+        tables = (tables_in_folder if found.kind == "folder" else tables_in_glob)(files, spec)
+    if not tables:
+        what = (
+            "matches no file"
+            if found.kind == "glob"
+            else "holds no Parquet, Arrow, CSV, TSV, JSON or Excel file"
+        )
         where = "" if is_remote(written) else f" Paths start from {base.absolute()}."
         raise JobError(f"{written} {what}.{where}")
-    return Listing(found.kind, files)
+    read = {file.path for file in tables}
+    # A job that names its `format` has chosen to leave the other formats out.
+    left = [file for file in files if file.path not in read and not (spec.format and file.format)]
+    return replace(found, files=tables, passed_over=left)
 
 
 def missing_file(path: Path) -> JobError:
@@ -73,18 +84,21 @@ def _local(written: str, base: Path) -> Listing:
     start = str(Path(written).expanduser())
     try:
         if path.is_file():
-            return Listing("file", describe([start]))
+            return Listing("file", describe([start]), lister(None))
         if path.is_dir():
-            return Listing("folder", describe(list(_walk(path, start))))
+            return Listing("folder", describe(list(_walk(path, start))), lister(None))
         if path.exists():
             raise JobError(f"{path} is not a regular file. The input is read twice, so save it to one first.")
         if not _WILDCARD.search(written):
             raise missing_file(path)
         names = list[str]()
-        for name in glob.glob(start, root_dir=base, recursive=True):  # noqa: PTH207
+        # Brackets in the name of a folder that exists are its own.
+        folder = next((folder for folder in Path(start).parents if (base / folder).is_dir()), Path())
+        pattern = str(Path(glob.escape(str(folder))) / Path(start).relative_to(folder))
+        for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207
             if _is_match_visible(name, start):
                 names += _walk(base / name, name) if (base / name).is_dir() else [name]
-        return Listing("glob", describe(sorted({os.path.normpath(name) for name in names})))
+        return Listing("glob", describe(sorted({os.path.normpath(name) for name in names})), lister(None))
     except OSError as error:
         raise JobError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
@@ -94,32 +108,38 @@ def _walk(folder: Path, shown: str, above: frozenset[Path] = frozenset()) -> Ite
         return
     with os.scandir(folder) as entries:
         children = [(entry.name, entry.is_dir()) for entry in entries]
-    _refuse_table_format([name for name, _ in children], shown)
     for name, is_folder in children:
-        if not _is_hidden(name):
+        if not is_hidden(name):
             child = str(Path(shown) / name)
             yield from _walk(folder / name, child, above | {real}) if is_folder else [child]
 
 
 def _remote(spec: InputSpec, written: str) -> Listing:
-    from pyarrow.fs import FileSelector
+    from pyarrow.fs import FileSelector, FileType
 
     filesystem, path = s3(spec), written.removeprefix(SCHEME).rstrip("/")
-    root = path
+    root, names_outside = path, lister(filesystem)
     try:
-        if wildcard := _WILDCARD.search(path):
+        if _WILDCARD.search(path.partition("/")[0]):
+            raise JobError(f"{written}: a bucket's name cannot hold a wildcard.")
+        # A key that exists is never a glob, whatever it holds.
+        own = filesystem.get_file_info(path)
+        if stamp := remote_stamp(own):
+            return Listing("file", [InputFile(path, stamp, written, filesystem)], names_outside)
+        if wildcard := own.type != FileType.Directory and _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
-            if not root:
-                raise JobError(f"{written}: a bucket's name cannot hold a wildcard.")
-        elif stamp := remote_stamp(filesystem.get_file_info(path)):
-            return Listing("file", [InputFile(path, stamp, written, filesystem)])
         infos = filesystem.get_file_info(FileSelector(root, recursive=True))
     except FileNotFoundError:
         raise JobError(f"{SCHEME}{root} does not exist. Check the bucket, the key and `endpoint`.") from None
     except (OSError, ValueError) as error:
         raise remote_error("list", written, error) from error
-    if not wildcard:
-        _refuse_table_format([info.path[len(root) + 1 :].partition("/")[0] for info in infos], written)
+    inside: dict[str, list[str]] = {}
+    for info in infos:
+        inside.setdefault(info.path.rpartition("/")[0], []).append(info.base_name)
+
+    def names_in(folder: str) -> list[str] | None:
+        return inside.get(folder) if f"{folder}/".startswith(f"{root}/") else names_outside(folder)
+
     files = [
         InputFile(info.path, stamp, SCHEME + info.path, filesystem)
         for info in infos
@@ -128,7 +148,7 @@ def _remote(spec: InputSpec, written: str) -> Listing:
         and _is_match_visible(info.path, path)
     ]
     mixed = frozenset(info.path.rpartition("/")[0] for info in infos if info.base_name == REPLACING)
-    return Listing("glob" if wildcard else "folder", files, mixed)
+    return Listing("glob" if wildcard else "folder", files, names_in, half_replaced=mixed)
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
@@ -137,47 +157,18 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
         return not pattern
     if pattern[0] == "**":
         return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    return (parts[0] == pattern[0] or fnmatchcase(parts[0], pattern[0])) and _matches(parts[1:], pattern[1:])
 
 
 def _is_match_visible(path: str, pattern: str) -> bool:
-    spelled = [part for part in pattern.split("/") if _is_hidden(part)]
+    spelled = [part for part in pattern.split("/") if is_hidden(part)]
     return all(
         part in spelled or any(fnmatchcase(part, other) for other in spelled)
         for part in path.split("/")
-        if _is_hidden(part)
+        if is_hidden(part)
     )
-
-
-def _is_hidden(name: str) -> bool:
-    # Spark's markers start with "_", and Excel's lock files with "~$".
-    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
-
-
-def _refuse_table_format(names: Sequence[str], folder: str) -> None:
-    if "_delta_log" in names:
-        raise JobError(
-            f"{folder} is a Delta Lake table, whose files also hold deleted rows. Export it to Parquet first."
-        )
 
 
 def _within(file: InputFile, folders: Sequence[str]) -> bool:
     path = str(Path(file.name)) if file.remote else os.path.realpath(file.path)
     return any(path == folder or path.startswith(folder + os.sep) for folder in folders)
-
-
-def _tables_among(files: Sequence[InputFile], spec: InputSpec) -> list[InputFile]:
-    families: dict[str, list[InputFile]] = {}
-    for file in files:
-        if found := format_of(file.path):
-            families.setdefault(_FAMILY.get(found, found), []).append(file)
-    if spec.format:
-        unknown = [file for file in files if not format_of(file.path)]
-        return families.get(_FAMILY.get(spec.format, spec.format)) or unknown
-    if len(families) > 1:
-        first, second = [group[0].shown for group in families.values()][:2]
-        raise JobError(
-            f"{spec.path} holds files of different formats, such as {first} and {second}."
-            " Choose with `format`, or with a glob such as FOLDER/*.parquet."
-        )
-    return next(iter(families.values()), [])

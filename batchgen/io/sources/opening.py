@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from batchgen.io.sources.lake_source import find_lake_table
 from batchgen.io.sources.listing import list_files
 from batchgen.io.sources.source import Source
 from batchgen.io.specs import InputSpec
@@ -24,6 +25,8 @@ def open_source(
         from batchgen.io.sources.database_source import snapshot
 
         return snapshot(spec, base, params, scratch, limit)
+    if table := find_lake_table(spec.path, spec, base):
+        return table.copy(scratch, limit)
     from batchgen.io.sources.file_source import FileSource
 
     return FileSource(list_files(spec.path, spec, base, exclude), spec, scratch, limit)
@@ -45,6 +48,8 @@ def source_stamp(
         from batchgen.io.sources.database_source import table_identity
 
         identity: object = table_identity(spec, base, by_content=by_content)
+    elif table := find_lake_table(spec.path, spec, base):
+        identity = table.identity()
     else:
         identity = [(file.name, file.stamp) for file in list_files(spec.path, spec, base, exclude).files]
     return None if identity is None else hashlib.sha256(ascii((spec, identity)).encode()).hexdigest()[:32]

@@ -18,6 +18,10 @@ _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Set `format: parquet`",
     b"ARROW1\0": "Arrow. Set `format: arrow`",
     b"\x1f\x8b": "compressed with gzip. Add .gz to its name",
+    b"\xfd7zXZ": "compressed with xz. Add .xz to its name",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Add .zst to its name",
+    b"BZh91AY": "compressed with bzip2. Add .bz2 to its name",
+    b"7z\xbc\xaf": "a 7-Zip archive. Unpack it",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
     b"```": "wrapped in a Markdown code fence. Remove the ``` on line 1 and at the end",
 }
@@ -32,10 +36,11 @@ class TextFile:
     def open(self, *, newline: str | None = "") -> Iterator[TextIO]:
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         try:
-            with io.TextIOWrapper(self.file.stream(), encoding, newline=newline) as lines:
-                yield lines
+            with self.file.stream() as stream:
+                yield io.TextIOWrapper(stream, encoding, newline=newline)
         except UnicodeDecodeError as error:
-            with io.TextIOWrapper(self.file.stream(), encoding, "replace") as lines:
+            with self.file.stream() as stream:
+                lines = io.TextIOWrapper(stream, encoding, "replace")
                 number = next(number for number, line in enumerate(lines, 1) if "\ufffd" in line)
             advice = "Save the whole file as UTF-8, or name its `encoding`, such as cp1251, gbk or shift_jis."
             raise self.error(number, f"the text is not valid {self.encoding}. {advice}") from error

@@ -281,3 +281,11 @@ def test_a_wrong_output_is_refused_before_any_work(tmp_path, spec, type_, messag
     (tmp_path / "folder.csv").mkdir()
     with pytest.raises(JobError, match=message):
         sink(tmp_path, spec).check(pa.schema([("x", type_)]))
+
+
+def test_a_part_that_cannot_be_read_is_not_taken_for_somebody_elses(tmp_path):
+    table = pa.table({"id": [1]})
+    target = publish(tmp_path, "parts/", table)
+    (tmp_path / "parts" / "part-00000.parquet").write_bytes(b"PAR1 cut short")
+    with pytest.raises(JobError, match="Cannot read .*part-00000.parquet to tell whether .*magic bytes"):
+        target.check(table.schema)

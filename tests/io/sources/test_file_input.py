@@ -173,7 +173,7 @@ def test_the_stamp_follows_the_files_and_the_options(tmp_path):
         ("*.feather", "matches no file"),
         ("empty", "holds no Parquet"),
         (".", "different formats"),
-        ("delta", "Delta Lake"),
+        ("delta", "Cannot read the Delta Lake table"),
         ("cut.parquet", "Cannot read .*cut.parquet as parquet.*complete"),
         ("book.xlsx", "Cannot read .*book.xlsx as a workbook"),
         ("shop.duckdb", "database: shop.duckdb, table: NAME"),
