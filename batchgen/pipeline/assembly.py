@@ -58,6 +58,11 @@ class Assembly:
         if sum(batch.num_rows for batch in answers):  # reading to the end also removes the spill files
             raise RuntimeError("there are more answers than rows")
 
+    def kept_batches(self, source: Source) -> Iterator[pa.RecordBatch]:
+        """The kept columns, as many times as there are samples."""
+        for rows in source.batches(list(self.kept)):
+            yield from [rows] * (self._samples or 1)
+
     def _check_names(self, job: Job) -> None:
         if clash := first_clash(list(self.kept.values())) if job.keep is not None else None:
             raise job.error(("keep",), f"`{clash[0]}` and `{clash[1]}` clash. Rename one of them.")

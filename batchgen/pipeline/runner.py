@@ -1,7 +1,7 @@
 """The way of a row: source -> prompt -> plan -> Answerer -> store -> assemble -> sink."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import pyarrow as pa
@@ -37,6 +37,9 @@ class Rows(Protocol):
 
     def check(self) -> pa.Schema:
         """Raises for all that can be told without rendering a row, and returns the output's schema."""
+
+    def known(self) -> Iterable[pa.RecordBatch]:
+        """The output's rows, with the columns that need no answer."""
 
     def prepare(self, progress: Progress) -> None:
         """Stores what the prompts take from the input as a whole, such as priors."""
@@ -74,7 +77,7 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
         model.load_tokenizer()
     schema = rows.check()
     with job.blame("output"):
-        sink.check(schema)
+        sink.check(schema, rows.known())
     with history.recording(stamp, summary, fresh=state.fresh) as record:
         state.open_for_run()
         rows.prepare(progress)

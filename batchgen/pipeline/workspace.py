@@ -75,6 +75,9 @@ class Workspace:
             log.warning("%s", note)
         return self.tables.assembly.schema
 
+    def known(self) -> Iterator[pa.RecordBatch]:
+        return self.tables.assembly.kept_batches(self.tables.source)
+
     def prepare(self, progress: Progress) -> None:
         store, prompters = self.state.store, self.prompters  # binding them chooses the orders
         if self.tables.limit is None:  # a trial is often made on a stand-in for the real table

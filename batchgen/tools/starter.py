@@ -173,7 +173,7 @@ def _output(spec: InputSpec, file: Path) -> str:
     stem = Path(path.stem).stem if compression_of(path.name) else path.stem
     name = stem if re.fullmatch(r"\w[\w .-]*", stem) else "answers"
     name += "" if file.stem in ("job", name) else f"-{file.stem}"
-    return f"out/{name}.{form if form in ('csv', 'tsv', 'jsonl') else 'parquet'}"
+    return f"out/{name}.{form if form in ('csv', 'tsv', 'jsonl', 'xlsx') else 'parquet'}"
 
 
 def _from(folder: Path, path: str) -> str:

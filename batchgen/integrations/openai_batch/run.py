@@ -103,6 +103,9 @@ class _Requests:
     def check(self) -> pa.Schema:
         return RESPONSES
 
+    def known(self) -> list[pa.RecordBatch]:
+        return []
+
     def prepare(self, progress: Progress) -> None:
         """No request depends on another."""
 

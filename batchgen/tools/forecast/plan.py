@@ -140,7 +140,7 @@ def _check(work: Workspace) -> None:
     check_answerer(on_this_machine(work.job))
     schema = work.check()
     try:
-        work.tables.sink.check(schema)
+        work.tables.sink.check(schema, work.known())
     except BatchgenError as error:  # the run may well be on another machine, or be given `--output`
         log.warning("A run could not write its output: %s", error)
 

@@ -83,3 +83,22 @@ def test_labels_typed_into_the_output_are_not_written_over(tmp_path):
         with pytest.raises(JobError, match="would lose its column 'gold_mood'. Rename the file"):
             attempt()
     assert read(tmp_path, "a.xlsx").to_pylist() == [{"text": "a", "mood": "calm", "gold_mood": "loud"}]
+
+
+def test_a_job_that_a_sheet_cannot_hold_is_refused_before_generation(project, monkeypatch):
+    monkeypatch.setattr("batchgen.io.sinks.workbook_writer.MAX_ROWS", 3)
+    project.rows(["a", "b"], notes=["", "x" * 40_000]).job(output="out.xlsx")
+    for change, message in [({}, "Row 2 of the column 'notes'"), ({"keep": [], "samples": 2}, "holds 3 rows")]:
+        with pytest.raises(JobError, match=message):
+            project.job(temperature=1, **change).run()
+        assert project.engine.starts == 0
+
+
+def test_an_output_with_gold_filled_in_is_scored(project, cli):
+    project.rows(["a", "b"]).job(output="out.xlsx", key="id").run()
+    book = openpyxl.load_workbook(project.folder / "out.xlsx")
+    column = book.active.max_column + 1
+    for row, text in enumerate(["gold_said", "a", "other"], 1):
+        book.active.cell(row, column, text)
+    book.save(project.folder / "gold.xlsx")
+    assert cli("eval", project.file, "--gold", project.folder / "gold.xlsx", "--json").json["accuracy"] == 0.5
