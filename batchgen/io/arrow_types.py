@@ -1,14 +1,12 @@
 """Telling Arrow types apart, and walking nested ones."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import pyarrow as pa
 
 ORIGINAL_TYPE = b"duckdb.type"
 EXTENSION_NAME = b"ARROW:extension:name"
 WKB = b"geoarrow.wkb"
-# DuckDB's names for the types whose values in Arrow are not what a person would read.
-OPAQUE = frozenset({"VARIANT", "GEOMETRY", "INTERVAL", "UNION"})
 
 
 def map_leaves(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
@@ -32,22 +30,3 @@ def map_leaves(type_: pa.DataType, change: Callable[[pa.DataType], pa.DataType])
 
 def is_text(type_: pa.DataType) -> bool:
     return type_ in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def opaque_kinds(field: pa.Field) -> set[str]:
-    """Those of OPAQUE that the column holds, at any depth."""
-    type_, extension = field.type, (field.metadata or {}).get(EXTENSION_NAME)
-    if extension in (WKB, b"arrow.parquet.variant"):
-        return {"GEOMETRY" if extension == WKB else "VARIANT"}
-    if pa.types.is_interval(type_) or pa.types.is_union(type_):
-        return {"UNION" if pa.types.is_union(type_) else "INTERVAL"}
-    return {kind for index in range(type_.num_fields) for kind in opaque_kinds(type_.field(index))}
-
-
-def readable(array: pa.Array, field: pa.Field, kinds: Collection[str] = OPAQUE) -> pa.Array:
-    """The values, with those of `kinds` as the text that DuckDB prints."""
-    if not opaque_kinds(field).intersection(kinds):
-        return array
-    from batchgen.io.duck_types import as_printed
-
-    return as_printed(array, field, kinds)

@@ -1,7 +1,7 @@
 """Carrying DuckDB's own types through Arrow, which has no equal for some of them."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import duckdb
 import pyarrow as pa
@@ -52,7 +52,7 @@ def _with_text(type_: Any, kinds: Collection[str]) -> DuckDBPyType:
     if type_.id in ("struct", "map"):
         children = {name: _with_text(child, kinds) for name, child in type_.children}
         return duckdb.struct_type(children) if type_.id == "struct" else duckdb.map_type(*children.values())
-    return type_
+    return cast(DuckDBPyType, type_)
 
 
 def original_type(connection: duckdb.DuckDBPyConnection, field: pa.Field) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.io.arrow_types import readable
+from batchgen.io.opaque import field_for, readable
 from batchgen.prompts.tokenizer import as_plain_text
 
 
@@ -44,8 +44,8 @@ def rows_of(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
 
 
 def read_column(array: pa.Array, field: pa.Field | None = None) -> list[Any]:
-    """Only its `field` tells a column of geometries or variants from bytes."""
-    array = readable(array, field or pa.field("", array.type))
+    """Only its `field` tells a column of geometries from bytes."""
+    array = readable(array, field or field_for(array.type))
     try:
         values: list[Any] = (
             array.to_pylist(maps_as_pydicts="lossy") if array.type.num_fields else array.to_pylist()

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchgen.errors import JobError
+from batchgen.integrations.sql.arguments import read_rows
 from batchgen.prompts.cells import rows_of, to_text
 from tests.io.support import publish, read
 
@@ -45,6 +46,12 @@ def test_it_is_shown_as_duckdb_prints_it_and_keeps_its_type(tmp_path, value):
             for rows in ("t", f"({query})")
         )
     assert stored == given
+
+
+def test_the_arguments_of_a_function_in_sql():
+    with duckdb.connect() as connection:
+        table = connection.sql(f"SELECT {', '.join(list(PRINTED)[:3])}").to_arrow_table()
+    assert read_rows(table.columns) == [tuple(PRINTED.values())[:3]]
 
 
 def test_a_job_shows_and_keeps_them(project):

@@ -12,7 +12,7 @@ class MemorySink:
     paths = ()
     table: pa.Table = None
 
-    def check(self, schema: pa.Schema) -> None:
+    def check(self, schema: pa.Schema, known: Iterable[pa.RecordBatch] = ()) -> None:
         """Arrow holds any type."""
 
     def lock(self) -> nullcontext[None]:

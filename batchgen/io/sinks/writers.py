@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.errors import JobError
-from batchgen.io.arrow_types import ORIGINAL_TYPE, map_leaves, opaque_kinds, readable
+from batchgen.io.arrow_types import ORIGINAL_TYPE, map_leaves
 from batchgen.io.batches import gathered
 from batchgen.io.formats import DATABASE_SUFFIXES, compression_of, format_of, suffix_of
 from batchgen.io.geometry import to_geoparquet
+from batchgen.io.opaque import opaque_kinds, readable
 from batchgen.io.specs import OutputFormat, OutputSpec
 
 METADATA_KEY = b"batchgen"
@@ -26,7 +27,7 @@ def output_format(spec: OutputSpec, name: str) -> OutputFormat:
     if spec.format is None and suffix_of(name) in DATABASE_SUFFIXES:
         raise JobError(f"{name} is a database. Write `output: {{database: {spec.path}, table: NAME}}`.")
     is_other_workbook = format_of(name) == "xlsx" and suffix_of(name) != ".xlsx"
-    if found is None or found == "json" or is_other_workbook or compression_of(name):
+    if found is None or found in ("json", "delta", "iceberg") or is_other_workbook or compression_of(name):
         raise JobError(
             f"The output {name} should end in .parquet, .arrow, .jsonl, .csv, .tsv or .xlsx,"
             " or in / for a folder of Parquet parts."

@@ -88,7 +88,10 @@ def test_labels_typed_into_the_output_are_not_written_over(tmp_path):
 def test_a_job_that_a_sheet_cannot_hold_is_refused_before_generation(project, monkeypatch):
     monkeypatch.setattr("batchgen.io.sinks.workbook_writer.MAX_ROWS", 3)
     project.rows(["a", "b"], notes=["", "x" * 40_000]).job(output="out.xlsx")
-    for change, message in [({}, "Row 2 of the column 'notes'"), ({"keep": [], "samples": 2}, "holds 3 rows")]:
+    for change, message in [
+        ({}, "Row 2 of the column 'notes'"),
+        ({"keep": [], "samples": 2}, "holds 3 rows"),
+    ]:
         with pytest.raises(JobError, match=message):
             project.job(temperature=1, **change).run()
         assert project.engine.starts == 0

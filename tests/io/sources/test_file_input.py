@@ -14,7 +14,7 @@ from batchgen.io.sources.duplicates import first_duplicate
 from batchgen.io.sources.opening import source_stamp
 from batchgen.io.sources.source import ArrowSource
 from batchgen.io.specs import InputSpec
-from tests.io.support import awkward_table, read, rows, source, whole
+from tests.io.support import awkward_table, read, rows, source, start, whole
 
 
 def save(path, **columns):
@@ -234,3 +234,15 @@ def test_colliding_hashes_are_not_duplicates(monkeypatch):
 )
 def test_match_name(name, found):
     assert match_name(["Review Text", "id", "ID", "_status"], name) == found
+
+
+def test_plain_files_import_no_other_formats_library(tmp_path):
+    code = """
+        folder = Path(args[0])
+        publish(folder, "in/a.csv", pa.table({"id": [1]}))
+        publish(folder, "a.parquet", read(folder, "in"))
+        read(folder, "a.parquet")
+        libraries = {"deltalake", "pyiceberg", "python_calamine", "xlsxwriter", "duckdb"}
+        print(sorted(libraries & set(sys.modules)))
+    """
+    assert start(code, tmp_path).communicate()[0] == "[]\n"
