@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from airflow.sdk import Asset, AssetAlias, BaseOperator
 
@@ -29,6 +30,7 @@ except ImportError:  # its home in the first releases of Airflow 3
 FINAL_EXIT_CODES = (2, 3)  # a wrong job, and too many failed rows
 SAVING_SECONDS = 30
 _LEVELS = {"warning": logging.WARNING, "error": logging.ERROR, "critical": logging.CRITICAL}
+_URI_MARKS = "/:=+,@&$!*'();"
 _EVENT_FIGURES = ("output", "rows", "generated", "ok", "truncated", "skipped", "errors")
 
 
@@ -54,9 +56,11 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc, unused-ignore]
         retry_errors: bool = False,
         executable: str | Path = "batchgen",
         env: Mapping[str, str] | None = None,
+        multiple_outputs: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        # `task.output["rows"]` looks for an XCom with that key, which only `multiple_outputs` pushes.
+        super().__init__(multiple_outputs=multiple_outputs, **kwargs)
         self.job = _templatable(job)
         self.job_params = job_params
         self.settings = settings
@@ -168,7 +172,8 @@ class BatchgenOperator(BaseOperator):  # type: ignore[misc, unused-ignore]
     def _announce(self, events: Any, summary: Mapping[str, Any]) -> None:
         figures = {name: summary[name] for name in _EVENT_FIGURES}
         place = Path(summary["output"])
-        uri = place.as_uri() if place.is_absolute() else summary["output"]
+        # On MySQL, Airflow takes only ASCII here.
+        uri = place.as_uri() if place.is_absolute() else quote(summary["output"], safe=_URI_MARKS)
         for outlet in self.outlets:
             if isinstance(outlet, AssetAlias):
                 events[outlet].add(Asset(uri), extra=figures)

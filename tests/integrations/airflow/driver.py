@@ -40,7 +40,10 @@ with create_session() as session:
         "tasks": {
             name(each): [each.state, each.try_number] for each in run.get_task_instances(session=session)
         },
-        "xcom": {name(each): each.value for each in session.scalars(select(XComModel))},
+        "xcom": {
+            name(each): each.value
+            for each in session.scalars(select(XComModel).where(XComModel.key == "return_value"))
+        },
         "events": [
             {"task": each.source_task_id, "uri": each.asset.uri, "extra": each.extra}
             | {"aliases": [alias.name for alias in each.source_aliases]}

@@ -36,6 +36,11 @@ class Airflow:
             "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",  # the default asks the name server
             "AIRFLOW_VAR_BATCHGEN": BATCHGEN,
         }
+        # The checkout under test, and its `batchgen` for a task that names no executable.
+        settings |= {
+            "PYTHONPATH": str(ROOT),
+            "PATH": f"{Path(BATCHGEN).parent}{os.pathsep}{os.environ['PATH']}",
+        }
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
         command = [self.python, "-P", HERE / "driver.py", self.dags / dag_file, self._folder / "report.json"]
         with (self._folder / "airflow.log").open("w") as log:
@@ -122,6 +127,43 @@ def test_the_example_is_killed_and_its_retry_resumes(airflow, tiny_model):
     )
     assert airflow.levels_of("Loading the model") == ["info", "info"]
     assert airflow.levels_of("Finished answers are saved") == ["warning"]
+
+
+def test_the_guides_example_and_a_dag_that_follows_its_alias(airflow, project):
+    guide = (ROOT / "docs" / "scheduling.md").read_text()
+    (example,), (schedule,) = (
+        re.findall(r"```python\n(.*?)```", guide, re.DOTALL),
+        re.findall("`(schedule=.*)`", guide),
+    )
+    airflow.dags.mkdir()
+    (airflow.dags / "guide.py").write_text(
+        f"{example}\nfrom airflow.sdk import AssetAlias\nfollower = DAG('follower', {schedule})\n"
+    )
+    project.rows([]).job(input=str(project.folder / "in.parquet"), output="out/{{ params.day }}.parquet")
+    shutil.copy(project.file, airflow.dags / "daily.yaml")
+    airflow.start("guide.py")
+    report = airflow.report()
+    assert report["xcom"]["load"] == f"Loading {airflow.dags / 'out' / '2026-01-31.parquet'}", airflow.log()
+
+
+def test_an_assets_uri_is_ascii(airflow):
+    script = """if True:
+        from collections import defaultdict
+        from unittest.mock import Mock
+        from batchgen.integrations.airflow import _EVENT_FIGURES, BatchgenOperator
+        task, events = BatchgenOperator(task_id="t", job="j"), defaultdict(Mock)
+        for output in ("s3://data/day=1/été #1.csv", "/data/été.csv"):
+            task._announce(events, dict.fromkeys(_EVENT_FIGURES, output))
+            print(events[task.outlets[0]].add.call_args.args[0].uri)
+    """
+    settings = {"AIRFLOW_HOME": str(airflow.dags.parent), "PYTHONPATH": str(ROOT)}
+    printed = subprocess.check_output(
+        [airflow.python, "-P", "-c", script], env=os.environ | settings, text=True
+    )
+    assert printed.split()[-2:] == [
+        "s3://data/day=1/%C3%A9t%C3%A9%20%231.csv",
+        "file:///data/%C3%A9t%C3%A9.csv",
+    ]
 
 
 def test_each_ending_has_its_effect_on_the_task(airflow, project):
