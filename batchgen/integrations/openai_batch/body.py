@@ -21,8 +21,19 @@ IGNORED = frozenset(
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
         *("parallel_tool_calls", "stream_options"),
-        *("priority", "request_id", "cache_salt", "guided_decoding_backend"),
+        *("priority", "request_id", "session_id", "cache_salt", "stream_interval", "include_reasoning"),
+        *("guided_decoding_backend", "guided_whitespace_pattern", "spaces_between_special_tokens"),
+        *("truncation_side", "return_tokens_as_token_ids", "routed_experts_prompt_start"),
+        *("media_io_kwargs", "mm_processor_kwargs", "return_mm_kwargs", "return_token_offsets"),
     }
+)
+# Keys of `structured_outputs` that choose vLLM's grammar engine, or the spaces between JSON's values.
+_IGNORED_OUTPUT_KEYS = (
+    "_backend",
+    "_backend_was_auto",
+    "disable_fallback",
+    "disable_any_whitespace",
+    "whitespace_pattern",
 )
 # Clients often spell these out, with the values that switch them off.
 NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -52,12 +63,23 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "echo": (False,),
     "ignore_eos": (False,),
     "stop_token_ids": ([],),
-    "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "chat_template_kwargs": ({}, {"enable_thinking": False}),
-    "guided_grammar": (),
+    "thinking_token_budget": (0,),
+    "add_special_tokens": (False,),
+    "return_token_ids": (False,),
+    "return_prompt_text": (False,),
+    "watermarking": (False,),
+    "bad_words": ([],),
+    "documents": ([],),
+    "logits_processors": ([],),
+    "vllm_xargs": ({},),
+    **dict.fromkeys(
+        ("truncate_prompt_tokens", "prompt_logprobs", "logprob_token_ids", "allowed_token_ids"), ()
+    ),
+    **dict.fromkeys(("chat_template", "structural_tag", "repetition_detection", "kv_transfer_params"), ()),
 }
 
 
@@ -74,11 +96,13 @@ class Body(BaseModel):
     seed: int | None = None
     n: Count = Field(default=1, le=128)
     stop: list[str] = Field(default=[], max_length=64)
+    include_stop_str_in_output: bool = False
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] = {}
     guided_json: Any = None
     guided_choice: Any = None
     guided_regex: Any = None
+    guided_grammar: Any = None
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Body":
@@ -119,13 +143,18 @@ class Body(BaseModel):
         return [[ROLES[role], content] for role, content in turns]
 
     def form(self) -> dict[str, Any]:
-        """The answer's form as a job would give it: `schema`, `choices`, `regex`, or nothing."""
+        """The answer's form as a job would give it: `schema`, `choices`, `regex`, `grammar`, or nothing."""
         asked = {
             "response_format": self._response_schema(),
             "guided_json": self.guided_json,
             "guided_choice": self.guided_choice,
             "guided_regex": self.guided_regex,
-        } | {f"structured_outputs.{kind}": value for kind, value in self.structured_outputs.items()}
+            "guided_grammar": self.guided_grammar,
+        } | {
+            f"structured_outputs.{kind}": value
+            for kind, value in self.structured_outputs.items()
+            if kind not in _IGNORED_OUTPUT_KEYS
+        }
         given = [(name, value) for name, value in asked.items() if value is not None and value is not False]
         if len(given) > 1:
             raise _invalid(given[1][0], f"it excludes `{given[0][0]}`. Keep one")
@@ -166,6 +195,10 @@ def _form(name: str, value: object) -> dict[str, Any]:
         if not isinstance(value, str):
             raise _invalid(name, "it should be a regular expression")
         return {"regex": value}
+    if name in ("guided_grammar", "structured_outputs.grammar"):
+        if not isinstance(value, str):
+            raise _invalid(name, "it should be the text of a grammar")
+        return {"grammar": f"{value}\n"}  # with a line break, it is never taken for a file's name
     raise Refusal("unsupported_parameter", f"`{name[:80]}` is not supported. Remove it.", name[:80])
 
 

@@ -41,7 +41,7 @@ class Questions:
         job, form = self._job, body.form()
         if stops := sorted(set(filter(None, body.stop))):
             if not form:
-                form = {"stop": stops}
+                form = {"stop": stops, "keep_stop": body.include_stop_str_in_output}
             elif "schema" not in form or not all("\n" in stop for stop in stops):  # its JSON is one line
                 problem = "`stop` could cut the answer out of its format. Remove one of the two."
                 raise Refusal("unsupported_parameter", problem, "stop")
@@ -81,7 +81,7 @@ class Questions:
     def _make_format(self, text: str) -> AnswerFormat | Refusal:
         form = json.loads(text)
         try:
-            made = TextUntil(form["stop"]) if "stop" in form else load_format(**form, base=self._job.base)
+            made = TextUntil(**form) if "stop" in form else load_format(**form, base=self._job.base)
         except JobError as error:
             return Refusal("invalid_value", f"{str(error).rstrip('.')}.", "response_format")
         for warning in made.warnings:

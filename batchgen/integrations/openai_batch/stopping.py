@@ -1,4 +1,4 @@
-"""Free text that ends at the first of a request's `stop` strings, which the answer leaves out."""
+"""Free text that ends at the first of a request's `stop` strings."""
 
 from collections.abc import Sequence
 
@@ -7,24 +7,31 @@ from batchgen.grammar.text_formats import FreeText
 
 
 class TextUntil(FreeText):
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stop: Sequence[str], keep_stop: bool = False) -> None:
         super().__init__()
-        self._set_grammar("stop", self.lark, ascii(stops))
-        self._stops = [stop.encode(errors="replace") for stop in stops]
+        self._set_grammar("kept stop" if keep_stop else "stop", self.lark, ascii(stop))
+        self._stops = [each.encode(errors="replace") for each in stop]
+        self._keep_stop = keep_stop
 
     def compile(
         self, vocabulary: Vocabulary, *, max_tokens: int | None, thinking: Thinking | None = None
     ) -> Constraint:
         assert thinking is None, "a stop string would be looked for in the thinking too"
-        return _Stopping(self, vocabulary, max_tokens, self._stops)
+        return _Stopping(self, vocabulary, max_tokens, self._stops, self._keep_stop)
 
 
 class _Stopping(Constraint):
     def __init__(
-        self, text: FreeText, vocabulary: Vocabulary, max_tokens: int | None, stops: Sequence[bytes]
+        self,
+        text: FreeText,
+        vocabulary: Vocabulary,
+        max_tokens: int | None,
+        stops: Sequence[bytes],
+        keep_stop: bool,
     ) -> None:
         super().__init__(text, vocabulary, max_tokens, None)
         self.stops = stops
+        self.keep_stop = keep_stop
 
     def start(self, max_tokens: int | None = None) -> AnswerGuide:
         return _StoppingGuide(self, min(max_tokens or self.max_tokens, self.max_tokens))
@@ -45,10 +52,10 @@ class _StoppingGuide(AnswerGuide):
         if token in vocabulary.end_tokens:
             return
         self._written += vocabulary.decode([token])
-        places = (self._written.find(stop, max(0, seen - len(stop) + 1)) for stop in self._stopping.stops)
-        self._cut = min((place for place in places if place >= 0), default=None)
-        if self._cut is not None:
-            self.done = True
+        places = ((self._written.find(s, max(0, seen - len(s) + 1)), len(s)) for s in self._stopping.stops)
+        if found := [(start, length) for start, length in places if start >= 0]:
+            start, length = min(found)
+            self._cut, self.done = start + length * self._stopping.keep_stop, True
 
     def answer(self) -> Answer:
         if self._cut is None:

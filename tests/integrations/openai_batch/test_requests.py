@@ -159,6 +159,19 @@ def test_options_that_change_nothing_are_accepted(batch):
     assert (summary.generated, batch.lines()[3]["custom_id"]) == (2, 7)
 
 
+def test_vllms_own_options(batch):
+    grammar = 'start: "yes" | "no"'
+    spelled_out = {"add_special_tokens": False, "bad_words": [], "spaces_between_special_tokens": True}
+    spaced = {"grammar": grammar, "disable_any_whitespace": True, "disable_additional_properties": False}
+    batch.write(
+        request("a", "no", guided_grammar=grammar, session_id="s", **spelled_out),
+        request("b", "yes", structured_outputs=spaced),
+        request("c", "one. two", stop=".", include_stop_str_in_output=True),
+        request("d", "one. two", stop="."),
+    ).run()
+    assert batch.texts() == ["no", "yes", "one.", "one"]
+
+
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 BAD = [
     ('{"custom_id": "cut", "body": {', "invalid_json_line", None, "not valid JSON"),
@@ -194,6 +207,8 @@ BAD_BODIES = [
     ({"response_format": schema_format({"$ref": "a.json"})}, "invalid_value", "response_format", "a.json"),
     ({"response_format": SAID, "guided_regex": "a"}, "invalid_value", "guided_regex", "excludes"),
     ({"guided_json": "module:Name"}, "invalid_value", "guided_json", "JSON Schema"),
+    ({"guided_grammar": "secret.lark"}, "invalid_value", "response_format", "grammar"),
+    ({"bad_words": ["a"]}, "unsupported_parameter", "bad_words", "set it to []"),
     ({"guided_regex": "("}, "invalid_value", "response_format", "regular expression"),
 ]
 
