@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 KERNEL_SOURCES := $(wildcard batchgen/engine/kernels/csrc/*)
 
-.PHONY: demo test quick gpu lint format install
+.PHONY: demo test quick lowest gpu lint format install
 
 demo: install  ## Run a sample job with SmolLM2-360M-Instruct, and show the result
 	$(BIN)/batchgen run jobs/reviews.yaml
@@ -15,6 +15,9 @@ test: .venv/dev-installed  ## All the tests
 
 quick: .venv/dev-installed  ## Those that need no download, server or build
 	$(PYTEST) -m "not slow" $(ARGS)
+
+lowest: .venv/dev-installed  ## The quick tests, on the lowest versions that pyproject.toml allows
+	.ci/lowest $(ARGS)
 
 gpu: .venv/dev-installed  ## On an NVIDIA GPU: its tests, then its benchmark
 	BATCHGEN_TEST_DEVICE=cuda $(BIN)/pytest tests/engine/gpu

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -70,3 +71,9 @@ def test_a_git_url_with_no_compiler_installs_and_warns(clone, project):
     missing = dict.fromkeys(("CC", "CXX", "LDSHARED", "LDCXXSHARED"), "/no/such/compiler")
     kernels, log = install_and_run(project, f"git+file://{clone}", **missing)
     assert kernels == "reference" and "C++ compiler" in log
+
+
+def test_the_extra_all_has_the_others():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    # Airflow pins its own dependencies, and usually has an environment of its own.
+    assert extras["all"] == [f"batchgen[{','.join(sorted(set(extras) - {'all', 'dev', 'airflow'}))}]"]
