@@ -14,11 +14,7 @@ def load_cells(db: Session, output: Output, gold: Gold) -> tuple[int, list[str]]
     Its columns are n, unit (the input row's number), field (a number), gold, answer, answered, correct and
     confidence. The table `scored` has the same side by side. Returns the output's rows, and notes.
     """
-    kept = {
-        f"k{n}": Column((each.kept,), each.spelling.column)
-        for n, each in enumerate(gold.columns)
-        if each.kept
-    }
+    kept = {f"k{n}": Column((each.kept,), each.texts) for n, each in enumerate(gold.columns) if each.kept}
     spelled = [(each.field, each.spelling) for each in gold.columns]
     rows = output.copy_answers(db, "answers", spelled, more=kept)
     source, notes = "answers", list(gold.notes)
@@ -57,9 +53,7 @@ def equal(left: str, right: str) -> str:
 def _copy_apart(db: Session, output: Output, gold: Gold, table: Table) -> list[str]:
     """Creates the table `gold`, and returns a note on those of its rows that have no answer."""
     columns = {
-        f"t{n}": Column((each.apart,), each.spelling.column)
-        for n, each in enumerate(gold.columns)
-        if each.apart
+        f"t{n}": Column((each.apart,), each.texts) for n, each in enumerate(gold.columns) if each.apart
     }
     table.copy(db, "gold", columns)
     db.run("ALTER TABLE gold RENAME n TO m")

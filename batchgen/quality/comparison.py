@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from batchgen.errors import JobError
+from batchgen.gold.fields import AnswerField
 from batchgen.io.duck import Session
 from batchgen.quality.cells import equal
-from batchgen.quality.fields import AnswerField
 from batchgen.quality.gold import Gold
 from batchgen.quality.intervals import LEVEL, chance_of_gap, difference
 from batchgen.quality.tables import Output

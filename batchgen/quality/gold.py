@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import pyarrow as pa
+
 from batchgen.errors import JobError
+from batchgen.gold.columns import GoldColumn, gold_columns
+from batchgen.gold.fields import AnswerField
 from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
 from batchgen.io.sources.opening import open_source
 from batchgen.io.specs import InputSpec
-from batchgen.quality.fields import AnswerField
-from batchgen.quality.floats import narrowed
 from batchgen.quality.matching import match_rows
+from batchgen.quality.spelling import Spelling, member_type
 from batchgen.quality.tables import Output, Table
-from batchgen.quality.values import Spelling
 from batchgen.text.suggestions import suggest
 
 
@@ -31,20 +33,27 @@ class GoldOptions:
 
 
 @dataclass(frozen=True)
-class GoldColumn:
-    field: AnswerField
-    spelling: Spelling  # for the gold and the answers alike
-    kept: str | None  # its name in the output
+class ScoredField:
+    column: GoldColumn
+    spelling: Spelling
+    kept: str | None  # the column's name in the output
     apart: str | None  # its name in the input, or in the file of labels
+
+    @property
+    def field(self) -> AnswerField:
+        return self.column.field
 
     @property
     def name(self) -> str:
         return self.kept or self.apart or ""
 
+    def texts(self, cells: pa.Array) -> pa.Array:
+        return self.spelling.column(cells, self.column.own_cell)
+
 
 @dataclass(frozen=True)
 class Gold:
-    columns: list[GoldColumn]
+    columns: list[ScoredField]
     table: Table | None  # has the columns that are `apart`
     options: GoldOptions
     notes: list[str]
@@ -89,18 +98,24 @@ def find_gold(db: Session, output: Output, options: GoldOptions) -> Gold:
         return Gold(kept, None, options, [f"Only the gold that the output kept is used. {error}"])
 
 
-def _columns(output: Output, table: Table | None, options: GoldOptions) -> list[GoldColumn]:
+def _columns(output: Output, table: Table | None, options: GoldOptions) -> list[ScoredField]:
     """Empty when a column that the user named is missing."""
     named = _named(output.fields, options.columns)
     own = output.input_columns if options.file is None else []
     theirs = table.columns if table else []
-    every = list(dict.fromkeys([*own, *theirs]))
+    # A job needs `prefix` when the input has a column named as a field, which is then likely its label.
+    bare = options.file is not None or bool(output.work.job.prefix)
+    places = list(dict.fromkeys([*own, *theirs])), own, theirs
+    found = [gold_columns(output.fields, names, options.prefix, bare=bare) for names in places]
     columns = []
     for each in output.fields:
-        found = (_column_for(each, output, names, options, named) for names in (every, own, theirs))
-        if (name := next(filter(None, found), None)) is None:
-            if each in named:
+        if each in named:
+            if not (name := next(filter(None, (match_name(names, named[each]) for names in places)), None)):
                 return []
+            column = GoldColumn(each, name, of_question=each.question is not None)
+        elif matches := [match for among in found if (match := among[each])]:
+            column, name = matches[0], matches[0].name
+        else:
             continue
         if name in own:
             kept: str | None = name
@@ -108,8 +123,9 @@ def _columns(output: Output, table: Table | None, options: GoldOptions) -> list[
         else:
             kept, apart = output.kept(name) if own else None, name
         stored = table.type_of(apart) if table and apart else output.type_of(name)
-        spelling = replace(each.spelling(loose=options.loose), type=narrowed(each.type, stored))
-        columns.append(GoldColumn(each, spelling, kept, apart))
+        if column.of_question and pa.types.is_struct(stored) and match_name(stored.names, each.own_name):
+            stored = member_type(stored, each.own_name)
+        columns.append(ScoredField(column, Spelling.of(each, stored, loose=options.loose), kept, apart))
     return columns
 
 
@@ -132,35 +148,8 @@ def _named(fields: Sequence[AnswerField], columns: Mapping[str, str]) -> dict[An
         found = [each for each in fields if name == each.name] or [
             each for each in fields if name in (each.own_name, each.question, "")
         ]
-        if len(found) != 1:
+        if not found or (len(found) > 1 and any(each.question != name for each in found)):
             listed = ", ".join(each.name for each in fields)
             raise JobError(f"--gold-column takes FIELD=COLUMN, where FIELD is one of {listed}.")
-        named[found[0]] = column
+        named |= dict.fromkeys(found, column)
     return named
-
-
-def _column_for(
-    wanted: AnswerField,
-    output: Output,
-    columns: Sequence[str],
-    options: GoldOptions,
-    named: Mapping[AnswerField, str],
-) -> str | None:
-    if wanted in named:
-        return match_name(columns, named[wanted])
-    names = [wanted.name, ".".join(filter(None, [wanted.question, wanted.own_name]))]
-    if wanted.question and sum(each.question == wanted.question for each in output.fields) == 1:
-        names.append(wanted.question)
-    if sum(each.own_name == wanted.own_name for each in output.fields) == 1:
-        names.append(wanted.own_name)
-    # A job needs `prefix` when the input has a column named as a field, which is then likely its label.
-    is_bare = options.file is not None or bool(output.work.job.prefix)
-    spellings = [options.prefix + name for name in names] + (names[1:] if is_bare else [])
-    if found := next(filter(None, (match_name(columns, name) for name in spellings)), None):
-        return found
-    # A lone `result` has no name to go by.
-    stem = options.prefix.casefold().rstrip("_")
-    marked = [
-        c for c in columns if stem and (c.casefold() == stem or c.casefold().startswith(options.prefix))
-    ]
-    return marked[0] if len(output.fields) == len(marked) == 1 and wanted.own_name == "result" else None

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
+from batchgen.gold.fields import AnswerField
 from batchgen.io.duck import Session, connect
 from batchgen.job.spec import Job
 from batchgen.pipeline.workspace import inspect_workspace
 from batchgen.quality.cells import load_cells
 from batchgen.quality.comparison import Comparison, compare
-from batchgen.quality.fields import AnswerField
-from batchgen.quality.gold import Gold, GoldColumn, GoldOptions, find_gold
+from batchgen.quality.gold import Gold, GoldOptions, ScoredField, find_gold
 from batchgen.quality.intervals import share
 from batchgen.quality.matching import count_rows
 from batchgen.quality.tables import Output
@@ -213,11 +213,11 @@ def _blank_lists(db: Session, output: Output, number: int, column: str) -> Itera
         yield f"{count_rows(count)} {have} no `{column}` and {are} not scored. Write [] for none."
 
 
-def _doubts(db: Session, source: GoldColumn, labels: list[LabelScore], gold: Gold) -> Iterator[str]:
+def _doubts(db: Session, source: ScoredField, labels: list[LabelScore], gold: Gold) -> Iterator[str]:
     """Signs that the gold does not mean what it is taken to mean."""
     field, column, spelling = source.field, source.name, source.spelling
     if field.is_set:
-        spelling = replace(spelling, type=spelling.type.value_type, is_set=False)
+        spelling = replace(spelling, reader=spelling.reader.item, is_set=False)
     allowed = {None, *map(spelling.text, field.labels or ())}
     if strays := [each.label or "" for each in labels if each.support and each.label not in allowed]:
         loosely = replace(spelling, loose=True)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.errors import JobError
+from batchgen.gold.fields import AnswerField, Path, answer_fields
 from batchgen.io.arrow_types import is_text
 from batchgen.io.batches import gathered
 from batchgen.io.columns import match_name
@@ -23,8 +24,7 @@ from batchgen.io.specs import InputSpec
 from batchgen.job.locations import Locations
 from batchgen.pipeline.workspace import Workspace
 from batchgen.prompts.cells import read_column
-from batchgen.quality.fields import AnswerField, Path, answer_fields
-from batchgen.quality.values import Spelling
+from batchgen.quality.spelling import Spelling
 
 log = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ class Output(Table):
         for number, (field, spelling) in enumerate(fields):
             confidence = field.confidence if field.confidence[0] in self.columns else None
             columns |= {
-                f"a{number}": Column(field.path, spelling.column),
+                f"a{number}": Column(field.path, spelling.for_answers.column),
                 f"ok{number}": Column(field.status, _was_answered),
                 f"c{number}": Column(confidence or field.status, _as_number if confidence else _no_numbers),
             }
@@ -189,7 +189,8 @@ def as_text(values: pa.Array) -> pa.Array:
 
 def as_key(values: pa.Array) -> pa.Array:
     """Keys are the same when they are written the same, since CSV has no types."""
-    return as_text(values) if is_text(values.type) else Spelling(pa.string()).column(values)
+    is_plain = is_text(values.type) or pa.types.is_integer(values.type)
+    return as_text(values) if is_plain else Spelling.of_type(pa.string()).column(values)
 
 
 def _was_answered(statuses: pa.Array) -> pa.Array:

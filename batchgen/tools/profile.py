@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.gold.printed import as_list
 from batchgen.io.batches import first_rows
 from batchgen.io.sources.source import Source
 from batchgen.pipeline.answer_columns import STATUS_COLUMNS
 from batchgen.prompts.cells import read_column, to_text
-from batchgen.quality.printed import as_list
-from batchgen.quality.values import Spelling
+from batchgen.quality.spelling import Spelling
 
 ROWS = 20_000
 _BYTES = 32 << 20
@@ -101,7 +101,7 @@ def _schema(values: list[Any]) -> dict[str, Any]:
         items = _schema([item for each in lists for item in each if item is not None])
         unique = {"uniqueItems": True} if "enum" in items else {}
         return {"type": "array", "items": items, "maxItems": max(2, *map(len, lists))} | unique
-    texts = Counter(filter(None, map(Spelling(pa.string()).text, values)))
+    texts = Counter(filter(None, map(Spelling.of_type(pa.string()).text, values)))
 
     def all_match(pattern: str) -> bool:
         return bool(texts) and all(re.fullmatch(pattern, text, re.IGNORECASE) for text in texts)

@@ -5,7 +5,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from batchgen.quality.values import Spelling
+from batchgen.quality.spelling import Spelling
 from tests.quality.support import says, write_output
 from tests.support.jobs import obj
 from tests.support.scripted import last_user_turn
@@ -114,7 +114,7 @@ def test_every_output_form_gives_the_same_scores(project, scores, cli, output):
     ],
 )
 def test_gold_is_read_as_the_fields_type(type_, answer, same, different):
-    spell = Spelling(type_).text
+    spell = Spelling.of_type(type_).text
     assert {spell(value) for value in same} == {spell(answer)}
     assert not {spell(value) for value in different} & {spell(answer), None}
 

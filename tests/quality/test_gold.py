@@ -8,7 +8,7 @@ from batchgen.errors import JobError
 from batchgen.job.file import load_job
 from batchgen.quality.gold import GoldOptions
 from batchgen.quality.scoring import evaluate
-from batchgen.quality.values import Spelling
+from batchgen.quality.spelling import Spelling
 from tests.quality.support import says, write_output
 from tests.support.jobs import Project, obj
 
@@ -97,12 +97,12 @@ def test_gold_means_a_label_when_exactly_one_matches(project, labels, gold, accu
     ],
 )
 def test_lists_and_records_are_read_as_pandas_writes_them(value, printed):
-    spell = Spelling(pa.scalar(value).type).text
+    spell = Spelling.of_type(pa.scalar(value).type).text
     assert spell(printed(value)) == spell(value)
 
 
 def test_loose_keeps_a_leading_decimal_point():
-    spell = Spelling(pa.string(), loose=True).text
+    spell = Spelling.of_type(pa.string(), loose=True).text
     assert [spell(text) for text in (".5", "(.5)", "5.", "...And")] == [".5", ".5", "5", "and"]
 
 

@@ -1,7 +1,7 @@
 """Gathers the report's figures, and fills its page in. Every list is capped, so the size is too."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.resources import files
 from itertools import chain, islice
 from pathlib import Path
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 
 from batchgen.errors import JobError
+from batchgen.gold.fields import AnswerField
 from batchgen.io.disk import replacing, writing
 from batchgen.io.duck import Session, connect
 from batchgen.io.remote import is_remote
@@ -21,13 +22,13 @@ from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import STATUSES
 from batchgen.pipeline.history import History
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
-from batchgen.quality.fields import AnswerField
 from batchgen.quality.gold import Gold, GoldOptions, NoGold, find_gold
 from batchgen.quality.report import rows
 from batchgen.quality.report.charts import Bar
 from batchgen.quality.report.distributions import distributions
 from batchgen.quality.report.effort import effort
 from batchgen.quality.scoring import Evaluation, score
+from batchgen.quality.spelling import Spelling
 from batchgen.quality.tables import Column, Output, as_text
 from batchgen.text.durations import show_duration
 from batchgen.version import __version__
@@ -65,7 +66,7 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
     work, fields, spec = output.work, output.fields, Locations.of(output.work.job).output
     gold, evaluation = _scores(db, output, options)
     error = Column(("_error" if "_error" in output.columns else "_status",), _shortened)
-    spelled = [(field, replace(field.spelling(), keeps_empty=True)) for field in fields]
+    spelled = [(field, Spelling.of(field)) for field in fields]
     count = output.copy_answers(db, "shown", spelled, more={"error": error})
     statuses = dict(db.run("SELECT status, count(*) FROM shown GROUP BY status"))
     spreads = chain.from_iterable(
@@ -93,7 +94,7 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
 
 def _answer(number: int, field: AnswerField) -> str:
     """A CSV file gives empty text back as NULL."""
-    is_never_null = field.spelling().keeps_empty and not field.nullable
+    is_never_null = field.reader.takes_empty_text and not field.nullable
     return f"coalesce(a{number}, '')" if is_never_null else f"a{number}"
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchgen.gold.fields import AnswerField
 from batchgen.io.duck import Session
 from batchgen.prompts.cells import to_text
-from batchgen.quality.fields import AnswerField
 from batchgen.quality.tables import Output
 from batchgen.questions.binding import prompt_variables
 

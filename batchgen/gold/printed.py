@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 _SEPARATORS = (";", "|", "\n", ",")
@@ -16,7 +17,10 @@ _TOKEN = re.compile(
 def as_list(value: Any) -> list[Any]:
     """People also write a list with a separator, and without quotes."""
     if not isinstance(value, str):
-        return value if isinstance(value, list) else [value]
+        return list(value) if isinstance(value, list | tuple) else [value]
+    if value.startswith("{") and value.endswith("}"):
+        with suppress(ValueError):  # one record, or a set as Python prints it
+            return sorted(found, key=str) if isinstance(found := parse(value), set) else as_list(found)
     if value.startswith("[") and value.endswith("]"):
         with suppress(ValueError):
             return list(parse(value))
@@ -25,10 +29,20 @@ def as_list(value: Any) -> list[Any]:
     return [item for item in value.split(separator) if item.strip()]
 
 
+def as_record(value: Any) -> dict[str, Any]:
+    """Raises ValueError for anything else."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError):
+            value = parse(value)
+    if not isinstance(value, dict):
+        raise ValueError(f'{str(value)[:60]!r} is not a record, such as {{"name": "value"}}')
+    return {str(key): member for key, member in value.items()}
+
+
 def parse(text: str) -> Any:
     """Raises ValueError for text that is in none of the forms."""
-    with suppress(ValueError):
-        return json.loads(text)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_float=Decimal)
     tokens: list[str] = []
     for token in (found[0] for found in _TOKEN.finditer(text) if not found["noise"]):
         if tokens and tokens[-1] not in "[{(,:" and token not in "]}),:":
@@ -36,5 +50,5 @@ def parse(text: str) -> Any:
         tokens.append("None" if token == "nan" else token)
     try:
         return ast.literal_eval("".join(tokens))
-    except (SyntaxError, TypeError, MemoryError) as error:
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(text) from error

@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchgen.prompts.cells import read_column
+
 
 def is_narrow(type_: pa.DataType) -> bool:
     return type_ in (pa.float16(), pa.float32())
 
 
-def has_narrow(type_: pa.DataType) -> bool:
-    return is_narrow(type_) or any(has_narrow(type_.field(n).type) for n in range(type_.num_fields))
+def read_cells(column: pa.Array) -> list[Any]:
+    """A column's cells as Python values, with each narrow float as it was written."""
+    cells = read_column(column)
+    return [shortest(cell, column.type) for cell in cells] if _has_narrow(column.type) else cells
 
 
 def shortest(value: Any, type_: pa.DataType) -> Any:
@@ -26,16 +30,8 @@ def shortest(value: Any, type_: pa.DataType) -> Any:
     return value
 
 
-def narrowed(type_: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """`type_`, with no float wider than its counterpart in `other`."""
-    if pa.types.is_floating(type_) and is_narrow(other):
-        return min(type_, other, key=lambda each: each.bit_width)
-    if pa.types.is_list(type_) and _is_list(other):
-        return pa.list_(narrowed(type_.value_type, other.value_type))
-    if pa.types.is_struct(type_) and pa.types.is_struct(other):
-        theirs = {each.name: each.type for each in other}
-        return pa.struct({each.name: narrowed(each.type, theirs.get(each.name, each.type)) for each in type_})
-    return type_
+def _has_narrow(type_: pa.DataType) -> bool:
+    return is_narrow(type_) or any(_has_narrow(type_.field(n).type) for n in range(type_.num_fields))
 
 
 def _is_list(type_: pa.DataType) -> bool:
