@@ -15,12 +15,12 @@ from batchgen.integrations.sql import register, register_llm
 from batchgen.job.file import load_job
 from batchgen.job.locations import state_folder
 from batchgen.job.spec import Job
-from batchgen.pipeline.frames import read_frame
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.runner import run_job, run_rows
 from batchgen.pipeline.state import State
 from batchgen.pipeline.tables import MemoryTables
 from batchgen.pipeline.workspace import Workspace
+from batchgen.prompts.frames import read_frame
 from batchgen.store.answers import AnswerStore
 from batchgen.summary import Summary
 from batchgen.text.durations import parse_duration

@@ -1,5 +1,7 @@
 """The failures that a user is told about in words, each with its exit code."""
 
+from importlib.util import find_spec
+
 
 class BatchgenError(Exception):
     """The run failed. Finished answers are kept, and another try may succeed."""
@@ -17,3 +19,8 @@ class Unfinished(BatchgenError):
     """Run it again: time ran out, or another process holds the output or the database."""
 
     exit_code = 75
+
+
+def require_extra(extra: str, module: str) -> None:
+    if find_spec(module) is None:
+        raise JobError(f"this needs {module}, which is not installed. Run: pip install 'batchgen[{extra}]'")

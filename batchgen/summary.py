@@ -84,6 +84,8 @@ class Summary(Usage, Result):
     timeline: list[tuple[float, int, int]] = field(default_factory=list, repr=False)
     """Seconds from the start, `rows_done` and `computed_tokens`, at times while the model ran."""
     _started: float = field(default_factory=time.monotonic, repr=False, compare=False)
+    by_label: int = 0
+    """Rows that took any field from the job's `labels`."""
 
     @property
     def elapsed(self) -> float:

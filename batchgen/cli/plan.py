@@ -52,6 +52,7 @@ def _figures(plan: "Plan") -> dict[str, str]:
     figures = {
         "Rows": f"{plan.rows:,}",
         "Skipped (all NULL)": f"{plan.skipped:,}",
+        "Labelled": plan.labelled and f"{plan.labelled:,}",
         "Too long": f"{plan.too_long:,}",
         "Cut to fit": plan.cut and f"{plan.cut:,}",
         "Template fails": plan.unrenderable and f"{plan.unrenderable:,}",
@@ -61,6 +62,7 @@ def _figures(plan: "Plan") -> dict[str, str]:
         "To generate": f"{plan.pending_prompts:,}",
         "Prompt tokens": f"{about}{plan.prompt_tokens:,}"
         + (f" (from a random sample of {plan.sampled_prompts:,} prompts)" if plan.sampled_prompts else ""),
+        "Nearest examples": plan.example_tokens and f"about {plan.example_tokens:,} of those",
         "After sharing": f"{about}{plan.unique_prompt_tokens:,} ({saved:.0%} saved)",
         "Still to compute": plan.stored_prompts and f"{about}{plan.pending_prompt_tokens:,}",
         "max_tokens": ", ".join(f"{name} {budget:,}" for name, budget in plan.max_tokens.items()),

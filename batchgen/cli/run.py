@@ -91,6 +91,8 @@ def describe(summary: Summary) -> str:
     }
     counts = ", ".join(f"{count:,} {name}" for name, count in statuses.items() if count or name == "ok")
     result = f"{summary.rows:,} row{'s' * (summary.rows != 1)} in {summary.output}: {counts}."
+    if summary.by_label:
+        result += f" {summary.by_label:,} came from the labels."
     if not summary.generated:
         return f"{result}\nNothing needed the model. {summary.reused:,} answers were reused."
     took, loading = show_duration(summary.run_seconds), show_duration(summary.load_seconds)

@@ -11,10 +11,19 @@ from batchgen.errors import JobError
 from batchgen.job.spec import Job, Origin
 from batchgen.text.yamlfile import Location, parse_yaml, read_yaml
 
-_SHORT_FORMS = {"model": "name", "input": "path", "output": "path"}
+_SHORT_FORMS = {"model": "name", "input": "path", "output": "path", "labels": "input"}
 _TEXT_KEYS = {"prompt", "system", "regex", "grammar", "query", "prefix", "revision", "check"}
 _PATH_KEYS = {"state", "input", "input.path", "input.database", "output", "output.path", "output.database"}
-_PATH_OR_NAME_KEYS = {"model", "model.name", "model.adapter", "engine.speculate", "schema", "grammar"}
+_PATH_KEYS |= {"labels", "labels.input", "labels.path", "labels.input.path", "labels.input.database"}
+_PATH_OR_NAME_KEYS = {
+    "model",
+    "model.name",
+    "model.adapter",
+    "engine.speculate",
+    "schema",
+    "grammar",
+    "embedder",
+}
 
 
 def load_job(

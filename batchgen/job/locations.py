@@ -48,6 +48,10 @@ def _filled(job: Job, key: str, spec: Spec) -> Spec:
         )
 
 
+def labels_input(job: Job, spec: InputSpec) -> InputSpec:
+    return _filled(job, "labels", spec)
+
+
 def state_folder(job: Job) -> Path | None:
     """The folder that the job's `state` names, if it names one."""
     if job.state is None:

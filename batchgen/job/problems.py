@@ -37,9 +37,10 @@ def _describe(problem: ErrorDetails, root: type[BaseModel]) -> str:
 
 
 def _keys_at(model: type[BaseModel], location: Location) -> list[str]:
-    # Sections nest one deep. Any further part of the location is a list's index or a question's name.
-    if location:
-        model = _model_in(model.model_fields[str(location[0])].annotation) or model
+    # A step that is no key is a list's index or a question's name.
+    for step in location:
+        if field := model.model_fields.get(str(step)):
+            model = _model_in(field.annotation) or model
     return [field.alias or name for name, field in model.model_fields.items()]
 
 

@@ -15,6 +15,8 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationError,
+    WrapSerializer,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -27,6 +29,7 @@ from batchgen.text.yamlfile import Location, YamlFile
 
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
 INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
+MOST_NEAREST = 100
 
 
 def _not_boolean(value: object) -> object:
@@ -101,6 +104,34 @@ class ClusterSpec(Section):
     prefill_workers: Whole = 0
 
 
+def _is_frame(value: object) -> bool:
+    """A table in memory, as `generate` takes one."""
+    is_columns = (
+        isinstance(value, Mapping) and bool(value) and all(isinstance(v, list) for v in value.values())
+    )
+    return is_columns or isinstance(value, list) or hasattr(value, "__arrow_c_stream__")
+
+
+class LabelsSpec(Section):
+    input: Annotated[
+        InputSpec,
+        WrapValidator(lambda value, usual: value if _is_frame(value) else usual(_path_as_text(value))),
+        WrapSerializer(lambda value, usual: usual(value) if isinstance(value, InputSpec) else value),
+    ]
+    nearest: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=0, ge=0, le=MOST_NEAREST)
+    prefix: str = "gold_"
+    skip_null: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_input(cls, value: object) -> object:
+        """The input's own keys may stand in place of `input`."""
+        if _is_frame(value) or not isinstance(value, Mapping):
+            return value if isinstance(value, cls) else {"input": value}
+        theirs = {} if "input" in value else {k: v for k, v in value.items() if k in InputSpec.model_fields}
+        return {k: v for k, v in value.items() if k not in theirs} | ({"input": theirs} if theirs else {})
+
+
 class Example(Section):
     input: dict[str, Any]
     output: Any
@@ -157,6 +188,8 @@ class Job(QuestionSpec):
     state: PathText | None = None
     engine: EngineSettings = EngineSettings()
     cluster: ClusterSpec | None = None
+    labels: LabelsSpec | None = None
+    embedder: PathText = "sentence-transformers/all-MiniLM-L6-v2"
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -205,6 +238,8 @@ class Job(QuestionSpec):
     def as_json(self) -> dict[str, Any]:
         """The keys that were given. A Python type stands as its name."""
         values = self.model_dump(by_alias=True, exclude_unset=True)
+        if self.labels and not isinstance(self.labels.input, InputSpec):
+            values["labels"]["input"] = "a table in memory"
         return dict(json.loads(json.dumps(values, default=_name_of, skipkeys=True)))
 
     def error(self, location: Location, problem: str) -> JobError:
@@ -238,6 +273,8 @@ class Job(QuestionSpec):
             raise self.error(("chat",), "`messages` need the chat template. Remove `chat: false`.")
         if self.examples and self.messages is not None:
             raise self.error(("examples",), "need a `prompt`. With `messages`, put the turns in that column.")
+        if self.labels and self.labels.nearest and self.messages is not None:
+            raise self.error(("labels", "nearest"), "needs a `prompt`, to show the labelled rows with.")
         if self.examples and self.questions:
             problem = "would differ by question and stop the sharing. Put them in each question's prompt."
             raise self.error(("examples",), problem)

@@ -120,12 +120,17 @@ def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> C
     raise JobError(f"{spec.name} has no config.json. {_FORMAT_ADVICE}")
 
 
-def find_adapter(name: str, base: Path, pinned: str | None = None) -> Checkpoint:
-    """`name` is a folder, or a name on the Hub with an optional `@revision`."""
+def find_named(name: str, base: Path, pinned: str | None, key: str) -> Checkpoint:
+    """`name` is a folder, or a name on the Hub with an optional `@revision`. `key` is the job's for it."""
     name, _, revision = (name, "", "") if (base / Path(name).expanduser()).is_dir() else name.partition("@")
-    checkpoint = replace(_find(name, revision or pinned, base), is_adapter=True)
+    checkpoint = _find(name, revision or pinned, base)
     if checkpoint.commit and pinned and not revision:
-        _mention_newer_revision(name, pinned, f"model.adapter to {name}@")
+        _mention_newer_revision(name, pinned, f"{key} to {name}@")
+    return checkpoint
+
+
+def find_adapter(name: str, base: Path, pinned: str | None = None) -> Checkpoint:
+    checkpoint = replace(find_named(name, base, pinned, "model.adapter"), is_adapter=True)
     if not checkpoint.has(ADAPTER_CONFIG):
         raise JobError(f"the adapter {name} has no {ADAPTER_CONFIG}. Name a LoRA adapter as PEFT saves it.")
     return checkpoint

@@ -3,6 +3,7 @@
 from datetime import date
 
 from batchgen.job.spec import Job
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.language_model import LanguageModel, find_model
 from batchgen.store.answers import AnswerStore
 
@@ -10,22 +11,28 @@ _TODAY = "today"  # the date that the chat template prints
 
 
 def pinned_model(job: Job, store: AnswerStore | None) -> LanguageModel:
-    def pinned(name: str | None) -> str | None:
-        return (store.read_note(_note(name)) or {}).get("revision") if store and name else None
-
     note = store.read_note(_TODAY) if store else None
     today = date.fromisoformat(note["date"]) if note else None
     with job.blame("model"):
-        return find_model(job.model, job.base, pinned(job.model.name), pinned(job.model.adapter), today)
+        revisions = pinned_revision(store, job.model.name), pinned_revision(store, job.model.adapter)
+        return find_model(job.model, job.base, *revisions, today)
 
 
 def pin(job: Job, store: AnswerStore, model: LanguageModel) -> None:
-    for name, checkpoint in ((job.model.name, model.checkpoint), (job.model.adapter, model.adapter)):
-        note = {"revision": checkpoint and checkpoint.commit}
-        if name and note["revision"] and store.read_note(_note(name)) != note:
-            store.write_note(_note(name), note)
+    pin_revision(store, job.model.name, model.checkpoint)
+    if job.model.adapter and model.adapter:
+        pin_revision(store, job.model.adapter, model.adapter)
     if "strftime_now" in (model.chat_template or ""):
         store.write_note(_TODAY, {"date": model.today.isoformat()})
+
+
+def pinned_revision(store: AnswerStore | None, name: str | None) -> str | None:
+    return (store.read_note(_note(name)) or {}).get("revision") if store and name else None
+
+
+def pin_revision(store: AnswerStore, name: str, checkpoint: Checkpoint) -> None:
+    if checkpoint.commit and pinned_revision(store, name) != checkpoint.commit:
+        store.write_note(_note(name), {"revision": checkpoint.commit})
 
 
 def _note(name: str) -> str:

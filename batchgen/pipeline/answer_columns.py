@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
 from batchgen.job.spec import Job, QuestionSpec
+from batchgen.learning.merging import LABEL, MODEL, merge_labels
 
 STATUSES = ("ok", "truncated", "skipped", "error")  # from best to worst
 
@@ -17,6 +18,7 @@ _STATUS = pa.field("_status", pa.string())
 _ERROR = pa.field("_error", pa.string())
 _FILLED = pa.field("_filled", pa.list_(pa.string()))
 _THINKING = pa.field("_thinking", pa.string())
+_SOURCE = pa.field("_source", pa.string())
 STATUS_COLUMNS = ("_status", "_error", "_filled", "_thinking", "_confidence")
 
 
@@ -62,13 +64,28 @@ class AnswerColumns:
         if self._names:
             structs = (pa.struct(part.fields) for part in self._parts)
             self.fields = [*map(pa.field, self._names, structs), _STATUS, _ERROR, _FILLED]
+        self._has_source = job.labels is not None
+        self.fields = [*self.fields, *[_SOURCE] * self._has_source]
         for name, part in zip(job.questions or (), self._parts, strict=False):
             if clash := first_clash([field.name for field in part.fields]):
                 problem = f"its field `{clash[0]}` clashes with `{clash[1]}`. Rename the field."
                 raise job.error(("questions", name), problem)
 
+    def settled(self, answers: pa.RecordBatch) -> pa.RecordBatch:
+        """With labels in their places. It has `slots_per_row` entries for each row."""
+        return merge_labels(answers, [part.format for part in self._parts])
+
+    def sources(self, answers: pa.RecordBatch) -> pa.Array:
+        """Each row's `_source`. Any labelled field makes it `label`, and a skipped row has none."""
+        labelled = answers["label"].is_valid().to_numpy(zero_copy_only=False)
+        ranks = np.where(labelled, 2, severity(answers["status"]) != STATUSES.index("skipped"))
+        return pa.array([None, MODEL, LABEL]).take(ranks.reshape(-1, self.slots_per_row).max(axis=1))
+
     def arrays(self, answers: pa.RecordBatch) -> list[pa.Array]:
-        """`answers` has `slots_per_row` entries for each row, in the order of the questions."""
+        """`answers` are `settled`."""
+        return self._answers(answers) + ([self.sources(answers)] if self._has_source else [])
+
+    def _answers(self, answers: pa.RecordBatch) -> list[pa.Array]:
         if not self._names:
             return self._parts[0].arrays(answers)
         step = self.slots_per_row

@@ -1,5 +1,6 @@
 """Puts the output together: each input row's kept columns beside its answers, in input order."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class Tally:
     """What the output rows turned out to be."""
 
     statuses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(STATUSES, 0))
+    sources: Counter[str] = field(default_factory=Counter)
     new: int = 0  # rows not wholly answered from the state
     new_failed: int = 0  # those of them that failed, or that the engine closed
     failures: list[str] = field(default_factory=list)  # the first few, each with its row's name
@@ -48,7 +50,7 @@ class Assembly:
         queue = _Queue(answers)
         columns = list(dict.fromkeys([*self.kept, *([self.key] if self.key is not None else [])]))
         for rows in bounded(source.batches(columns), rows=max(1, _BATCH_SLOTS // slots)):
-            own = queue.take(rows.num_rows * slots)
+            own = self._answers.settled(queue.take(rows.num_rows * slots))
             self._count(own, rows, first_row, tally)
             arrays = [_repeated(rows[name], samples) for name in self.kept] + self._answers.arrays(own)
             if self._samples:
@@ -81,7 +83,9 @@ class Assembly:
         taken = {name.lower(): name for name in added}
         for old, new in self.kept.items():
             if new.lower() in taken:
-                remedy = "" if new.lower() == _SAMPLE.name else "Add prefix: llm_ to the job. Or "
+                remedy = (
+                    "" if new.lower() in (_SAMPLE.name, "_source") else "Add prefix: llm_ to the job. Or "
+                )
                 raise job.error(
                     (place,),
                     f"the new column `{taken[new.lower()]}` clashes with the input's column `{old}`. "
@@ -99,6 +103,12 @@ class Assembly:
         failed = new & np.isin(levels, (STATUSES.index("truncated"), STATUSES.index("error"))) & ~only_cut
         for status, count in zip(STATUSES, np.bincount(by_row(levels), minlength=len(STATUSES)), strict=True):
             tally.statuses[status] += int(count)
+        tally.sources.update(
+            {
+                each["values"]: each["counts"]
+                for each in self._answers.sources(answers).value_counts().to_pylist()
+            }
+        )
         tally.new += int(by_row(new).sum())
         tally.new_failed += int(by_row(failed).sum())
         for slot in map(int, failed.nonzero()[0][: _NAMED_FAILURES - len(tally.failures)]):

@@ -45,8 +45,8 @@ def store_priors(
     progress.enter("loading")
     with open_answerer(job, model, demand, summary, start, lambda: progress.enter("calibrating")) as answerer:
         for prompter in prompters:
-            fitted = map(prompter.prompt, _sample(source, prompter))
-            if texts := sorted(each.text for each in fitted if isinstance(each, Fitted)):
+            sample = prompter.prompts(list(_sample(source, prompter)))
+            if texts := sorted(outcome.text for outcome, _ in sample if isinstance(outcome, Fitted)):
                 priors = _estimate(prompter.question, texts, answerer, progress)
                 store.write_note(_note(job, prompter), {"rows": len(texts), "priors": priors})
 
@@ -79,7 +79,7 @@ def _sample(source: Source, prompter: Prompter) -> Iterator[Row]:
     total = sum(batch.num_rows for batch in source.batches([]))
     wanted = sorted(random.Random(prompter.question.spec.seed).sample(range(total), min(total, SAMPLE_ROWS)))
     start = 0
-    for batch in source.batches(prompter.wording.columns):
+    for batch in source.batches(prompter.columns):
         for number in wanted:
             if start <= number < start + batch.num_rows:
                 yield from rows_of(batch.slice(number - start, 1))

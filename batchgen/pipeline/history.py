@@ -102,6 +102,7 @@ class History:
             return False
         for name in _COUNTS:
             setattr(summary, name, last["summary"][name])
+        summary.by_label = last["summary"].get("by_label", 0)
         summary.reused = last["answers"]
         return True
 

@@ -17,8 +17,8 @@ from batchgen.pipeline.rechecking import Verdicts, recheck
 from batchgen.pipeline.state import State
 from batchgen.prompts.cells import rows_of
 from batchgen.questions.checks import Check, Rejection, Row
-from batchgen.questions.fitting import Fitted, Unfit
-from batchgen.questions.prompter import Prompter
+from batchgen.questions.fitting import Fitted
+from batchgen.questions.prompter import Prompter, RowPrompt
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
 from batchgen.store.worksheet import Counts, Slot, Worksheet
@@ -102,29 +102,31 @@ class Planner:
     def add(
         self,
         question: Question,
-        outcome: Fitted | Unfit,
+        prompt: RowPrompt,
         number: int = 0,
         sample: int = 0,
         ending: str = "",
         row: Row | None = None,
     ) -> None:
         """`number` and `ending`, which follows the text on the worksheet, lead back to `question`."""
-        if isinstance(outcome, Fitted):
-            length = outcome.most_tokens + question.compiled.most_output
-            self._longest = max(self._longest, length)
-            status = "truncated" if outcome.cut else None
-            key = question.key(outcome.text, sample)
-            cells = None if row is None else pickle.dumps(row)
-            self._sheet.add(Slot(key, number, sample, outcome.text + ending, status, outcome.cut, row=cells))
+        outcome, label = prompt
+        if outcome is None:
+            self.outcomes["labelled"] += 1
+            slot = Slot(None, number, sample, None, "ok", label=label)
+        elif isinstance(outcome, Fitted):
             self.outcomes["cut"] += bool(outcome.cut)
-            return
-        self.outcomes[outcome.kind] += 1
-        if outcome.kind == "skipped":
-            self._sheet.add(Slot(None, number, sample, None, "skipped", outcome.reason))
+            self._longest = max(self._longest, outcome.most_tokens + question.compiled.most_output)
+            key, status = question.key(outcome.text, sample), "truncated" if outcome.cut else None
+            cells = None if row is None else pickle.dumps(row)
+            slot = Slot(key, number, sample, outcome.text + ending, status, outcome.cut, None, cells, label)
+        elif outcome.kind == "skipped":
+            self.outcomes["skipped"] += 1
+            slot = Slot(None, number, sample, None, "skipped", outcome.reason, label=label)
         else:  # it is stored like an answer, so that only the first run counts it against `max_error_rate`
-            self._sheet.add(
-                Slot(question.failure_key(outcome.evidence), number, 0, "", failure=outcome.reason)
-            )
+            self.outcomes[outcome.kind] += 1
+            key = question.failure_key(outcome.evidence)
+            slot = Slot(key, number, 0, "", failure=outcome.reason, label=label)
+        self._sheet.add(slot)
 
     def schedule(
         self, lookup: Lookup, checks: Sequence[Check | None] = (None,), shared_tokens: int = 0
@@ -144,24 +146,18 @@ class Planner:
 
     def schedule_table(self, source: Source, prompters: Sequence[Prompter], samples: int) -> Schedule:
         """One slot for each sample of each question."""
-        columns, rows = dict.fromkeys(name for each in prompters for name in each.wording.columns), 0
+        columns, count = dict.fromkeys(name for each in prompters for name in each.columns), 0
         for batch in source.batches(list(columns)):
-            for row in rows_of(batch):
-                rows += 1
-                outcomes = [each.prompt(row) for each in prompters]
+            rows = list(rows_of(batch))
+            for row, *prompts in zip(rows, *(each.prompts(rows) for each in prompters), strict=True):
+                count += 1
                 for sample in range(samples):
-                    for number, outcome in enumerate(outcomes):
-                        self.add(
-                            prompters[number].question,
-                            outcome,
-                            number,
-                            sample,
-                            row=prompters[number].for_check(row),
-                        )
-                        if len(self.problems) < _NAMED_PROBLEMS and outcome.problem:
-                            self.problems.setdefault(rows, outcome.problem)
+                    for number, (each, prompt) in enumerate(zip(prompters, prompts, strict=True)):
+                        self.add(each.question, prompt, number, sample, row=each.for_check(row))
+                        if len(self.problems) < _NAMED_PROBLEMS and prompt.outcome and prompt.outcome.problem:
+                            self.problems.setdefault(count, prompt.outcome.problem)
             self.on_rows(batch.num_rows * samples)
-        first, *others = (each.question.compiled.encoder.shared for each in prompters)
+        first, *others = (each.question.compiled.shared for each in prompters)
         shared = min([len(first), *(common_length(first, other) for other in others)])
         checks = [each.question.check for each in prompters]
         return self.schedule(lambda number, text: (prompters[number].question, text), checks, shared)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from batchgen.io.sinks.sink import Sink
 from batchgen.job.spec import Job
+from batchgen.learning.merging import LABEL
 from batchgen.pipeline.answerers import check_answerer
 from batchgen.pipeline.assembly import Tally
 from batchgen.pipeline.generation import answer_pending
@@ -101,6 +102,7 @@ def _judged(rows: Rows, answers: Iterator[pa.RecordBatch], progress: Progress) -
         progress.options.watch(summary)
     summary.ok, summary.truncated, summary.skipped, summary.errors = tally.statuses.values()
     summary.rows, summary.error_rate = sum(tally.statuses.values()), tally.new_failed / max(tally.new, 1)
+    summary.by_label = tally.sources[LABEL]
     for failure in tally.failures:
         log.warning("%s", failure)
     if summary.error_rate > rows.job.max_error_rate:

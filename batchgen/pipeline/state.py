@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from batchgen.job.spec import Job
+from batchgen.learning.embedder import Embedder
 from batchgen.model.language_model import LanguageModel
 from batchgen.model.pinning import pin, pinned_model
 from batchgen.store.answers import AnswerStore
@@ -16,10 +17,18 @@ class State:
     """A `--fresh` run that was stopped has left the time at which it began, and is taken up from there."""
 
     def __init__(
-        self, job: Job, store: AnswerStore, scratch: Path, *, fresh: bool = False, destination: str = ""
+        self,
+        job: Job,
+        store: AnswerStore,
+        scratch: Path,
+        *,
+        fresh: bool = False,
+        destination: str = "",
+        only_looks: bool = False,
     ) -> None:
         self.store = store
         self.scratch = scratch
+        self.embedder = Embedder(job, store, scratch if only_looks else None)
         self._job = job
         self._fresh_note = f"fresh {hashlib.sha256(destination.encode()).hexdigest()[:16]}"
         self.since: int = (store.read_note(self._fresh_note) or {}).get("since", 0)

@@ -14,6 +14,7 @@ import pyarrow as pa
 from batchgen.io.sources.duplicates import first_duplicate
 from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
+from batchgen.learning.labels import labels_stamp, with_labels
 from batchgen.pipeline.assembly import Tally
 from batchgen.pipeline.calibration import calibrated, store_priors
 from batchgen.pipeline.planner import Planner, Schedule
@@ -44,7 +45,10 @@ class Workspace:
     @cached_property
     def prompters(self) -> list[Prompter]:
         table = self.tables.source.schema
-        return bind(self.job, self.state.model, self.tables.formats, table, self._orders)
+        prompters = bind(self.job, self.state.model, self.tables.formats, table, self._orders)
+        return with_labels(
+            self.job, prompters, table, self.tables.source, self.state.scratch, self.state.embedder
+        )
 
     def stamp(self) -> str | None:
         source, forms = self.tables.stamp(), self.tables.formats.values()
@@ -59,6 +63,9 @@ class Workspace:
             self.tables.limit,
             source,
         ]
+        if self.job.labels:
+            parts += [source := source and labels_stamp(self.job)]
+            parts += [self.state.embedder.identity] if self.job.labels.nearest else []
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest() if source else None
 
     def check(self) -> pa.Schema:
@@ -79,6 +86,7 @@ class Workspace:
         return self.tables.assembly.kept_batches(self.tables.source)
 
     def prepare(self, progress: Progress) -> None:
+        self.state.embedder.watch = progress.report
         store, prompters = self.state.store, self.prompters  # binding them chooses the orders
         if self.tables.limit is None:  # a trial is often made on a stand-in for the real table
             self._orders.pin()
@@ -106,20 +114,20 @@ class Workspace:
 
 @contextmanager
 def open_workspace(job: Job, *, limit: int | None = None, fresh: bool = False) -> Iterator[Workspace]:
-    places = Locations.of(job)
-    store, destination = AnswerStore(places.state), f"{places.output.model_dump_json()} {limit}"
+    store = AnswerStore(Locations.of(job).state)
     with store.scratch() as scratch:
-        state = State(job, store, scratch, fresh=fresh, destination=destination)
+        state = State(job, store, scratch, fresh=fresh, destination=_destination(job, limit))
         yield Workspace(job, state, JobTables(job, limit, scratch))
 
 
 @contextmanager
 def inspect_workspace(job: Job, *, limit: int | None = None) -> Iterator[Workspace]:
     """For a command that only looks. It spills beside a state that exists, and creates none."""
-    if (folder := Locations.of(job).state).exists():
-        with open_workspace(job, limit=limit) as work:
-            yield work
-        return
-    with tempfile.TemporaryDirectory("-batchgen") as scratch:
-        state = State(job, AnswerStore(folder), Path(scratch))
+    store = AnswerStore(Locations.of(job).state)
+    with store.scratch() if store.folder.exists() else tempfile.TemporaryDirectory("-batchgen") as scratch:
+        state = State(job, store, Path(scratch), destination=_destination(job, limit), only_looks=True)
         yield Workspace(job, state, JobTables(job, limit, state.scratch))
+
+
+def _destination(job: Job, limit: int | None) -> str:
+    return f"{Locations.of(job).output.model_dump_json()} {limit}"

@@ -33,6 +33,7 @@ class Preamble:
     examples: tuple[tuple[str, str], ...] = ()
     chat: bool = True
     conversation: bool = False
+    row_examples: bool = False  # the turns are a row's own examples and then the row, with no system message
 
     def messages(self) -> list[Message]:
         turns = [("system", self.system)] if self.system else []

@@ -101,7 +101,8 @@ def _prompter(
         system = job.system or ""
 
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
-    preamble = Preamble(system, examples, job.chat, conversation=messages is not None)
+    nearest = bool(job.labels and job.labels.nearest)
+    preamble = Preamble(system, examples, job.chat, messages is not None or nearest, nearest)
     with job.blame(*_place(name), "check"):
         check = load_check(spec.check, answer_format, job.base)
     question = Question(model, job.model.precision, answer_format, spec, preamble, check=check)
@@ -111,7 +112,7 @@ def _prompter(
     except jinja2.TemplateError as error:
         raise job.error(("model",), f"its chat template refuses these messages: {error}") from error
 
-    fixed = len(compiled.encoder.encode(['[["user", ""]]' if messages else ""])[0])
+    fixed = len(compiled.encoder.encode(['[["user", ""]]' if preamble.conversation else ""])[0])
     if fixed >= compiled.prompt_limit:
         raise job.error(
             ("model",),

@@ -1,5 +1,6 @@
 """A question in one model's tokens: its chat framing, its grammar, and the room that a row has."""
 
+from batchgen.engine.pages import common_length
 from batchgen.grammar import AnswerFormat
 from batchgen.model.language_model import LanguageModel
 from batchgen.prompts.chat import Preamble
@@ -20,6 +21,10 @@ class CompiledQuestion:
             framing = plain_framing(tokenizer, verbatim=not preamble.chat)
         kind = ConversationEncoder if preamble.conversation else TurnEncoder
         self.encoder: Encoder = kind(tokenizer, framing.layout, preamble.messages(), framing.leading)
+        self.shared = self.encoder.shared  # the tokens that every prompt starts with
+        if preamble.row_examples:
+            first, second = self.encoder.encode(['[["user", "a"]]', '[["user", "1"]]'])
+            self.shared = first[: max(0, common_length(first, second) - 1)]
         self.constraint = form.compile(model.vocabulary, max_tokens=max_tokens, thinking=framing.thinking)
         # A generous budget must not crowd out the prompt: a long row gets what the context has left.
         self.room = model.config.context_length - self.constraint.thinking_tokens

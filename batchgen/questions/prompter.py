@@ -1,8 +1,10 @@
 """Turns a row into the prompt for one question, or says why it cannot be asked."""
 
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, Protocol
 
 from batchgen.prompts.messages import read_turns
 from batchgen.prompts.template import RowTemplate
@@ -42,27 +44,72 @@ class Wording:
         return json.dumps(turns, ensure_ascii=False)
 
 
+Turns = Sequence[tuple[str, str]]  # each a row's text and its answer
+
+
+class Label(NamedTuple):
+    text: str
+    whole: bool  # or else `text` is a JSON object with some of the fields
+
+
+class Labels(Protocol):
+    """The labelled rows of one question."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """Those of the input by which a row is matched."""
+
+    def label(self, row: Row) -> Label | None: ...
+
+    def examples(self, rows: Sequence[Row]) -> Sequence[Turns]:
+        """For each row its nearest labelled ones, the nearest last."""
+
+
+class RowPrompt(NamedTuple):
+    outcome: Fitted | Unfit | None  # None when the label is the whole answer
+    label: str | None = None
+
+
 @dataclass(frozen=True)
 class Prompter:
+    """The one place where a row is skipped, rendered and fitted into the model's context."""
+
     name: str | None  # None in a job without `questions`
     wording: Wording
     question: Question
     truncate: bool = False  # whether a row that is too long is shortened
+    labels: Labels | None = None
 
-    def prompt(self, row: Row) -> Fitted | Unfit:
-        """The one place where a row is skipped, rendered and fitted into the model's context."""
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """All that it needs of a row."""
+        return tuple(dict.fromkeys([*self.wording.columns, *(self.labels.columns if self.labels else ())]))
+
+    def prompts(self, rows: Sequence[Row]) -> Iterator[RowPrompt]:
+        if self.labels is None:
+            return (RowPrompt(self.prompt(row)) for row in rows)
+        labels = list(map(self.labels.label, rows))
+        asked = [row for row, label in zip(rows, labels, strict=True) if not (label and label.whole)]
+        outcomes = map(self.prompt, asked, self.labels.examples(asked))
+        return (
+            RowPrompt(None if label and label.whole else next(outcomes), label and label.text)
+            for label in labels
+        )
+
+    def prompt(self, row: Row, examples: Turns = ()) -> Fitted | Unfit:
+        """Where the context is short, the farthest examples give way first, and then the row's cells."""
         wording = self.wording
         if wording.columns and all(row[column] is None for column in wording.columns):
             return _SKIPPED
         try:
-            fitted = self._fit(row)
+            while isinstance(fitted := self._fit(row, examples), Unfit) and examples:
+                examples = examples[1:]
             if isinstance(fitted, Fitted):
                 return fitted
             if self.truncate:
                 cells = {column: row[column] for column in wording.columns}
-                return (
-                    shorten(cells, wording.messages, self._fit, self.question.compiled.prompt_limit) or fitted
-                )
+                limit = self.question.compiled.prompt_limit
+                return shorten(cells, wording.messages, self._fit, limit) or fitted
             advice = "Set `on_overflow: truncate` to shorten it"
             return Unfit("too long", f"{fitted.reason}. {advice}", fitted.evidence)
         except Exception as error:  # a template runs the user's expressions on the row's values
@@ -74,5 +121,9 @@ class Prompter:
         check = self.question.check
         return {column: row[column] for column in self.wording.columns} if check and check.function else None
 
-    def _fit(self, row: Row) -> Fitted | Unfit:
-        return fit_text(self.question, self.wording.render(row))
+    def _fit(self, row: Row, examples: Turns = ()) -> Fitted | Unfit:
+        text = self.wording.render(row)
+        if self.question.preamble.row_examples:
+            turns = [turn for asked, answer in examples for turn in (["user", asked], ["assistant", answer])]
+            text = json.dumps([*turns, ["user", text]], ensure_ascii=False)
+        return fit_text(self.question, text)

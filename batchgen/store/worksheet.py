@@ -44,9 +44,10 @@ _SLOT = pa.schema(
         ("error", pa.string()),
         ("failure", pa.string()),
         ("row", pa.large_binary()),
+        ("label", pa.large_string()),
     ]
 )
-_FIRST_SLOT = [name for name in _SLOT.names if name not in ("status", "error")]
+_FIRST_SLOT = [name for name in _SLOT.names if name not in ("status", "error", "label")]
 _PROMPT = pa.schema([*map(_SLOT.field, _FIRST_SLOT), ("slots", pa.int64())])
 _PLACED = pa.schema(
     [*(field for field in SCHEMA if field.name not in ("key", TRANSIENT)), ("slot", pa.int64())]
@@ -57,6 +58,7 @@ _ANSWER = pa.schema(
         *(SCHEMA.field(n) for n in _STORED if n not in ("written", "rejected")),
         ("new", pa.bool_()),
         ("only_cut", pa.bool_()),
+        _SLOT.field("label"),
     ]
 )
 # Rendered prompts can be far larger than their rows, so they are written out by size.
@@ -73,6 +75,7 @@ class Slot(NamedTuple):
     error: str | None = None
     failure: str | None = None  # the error to store under its key, in place of asking
     row: bytes | None = None  # whatever the prompt's check needs of it
+    label: str | None = None  # it comes back beside the slot's answer
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ class Worksheet:
         """Every slot's answer, in the order added. `new` says that its key was pending."""
         assert self._pending is not None, "call prepare first"
         is_new = np.append(self._pending, False)
-        for own, stored in self._beside_stored(store, ["status", "error"], whole=True):
+        for own, stored in self._beside_stored(store, ["status", "error", "label"], whole=True):
             yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
 
     def stored(self, store: AnswerStore, since: int) -> Iterator[pa.RecordBatch]:
@@ -287,4 +290,5 @@ def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.Re
     status, error = (pc.if_else(use_own, own[name], stored[name]) for name in ("status", "error"))
     changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
     changed["only_cut"] = was_cut
+    changed["label"] = own["label"]
     return pa.record_batch([changed[n] if n in changed else stored[n] for n in _ANSWER.names], schema=_ANSWER)

@@ -55,11 +55,11 @@ def preview(
         check_answerer(on_this_machine(job))
         work.check()
         key, prompters = work.tables.assembly.key, work.prompters
-        used = [column for prompter in prompters for column in prompter.wording.columns]
+        used = [column for prompter in prompters for column in prompter.columns]
         columns = list(dict.fromkeys([*used, *filter(None, [key])]))
         rows = [row for batch in work.tables.source.batches(columns) for row in rows_of(batch)]
         found = _answers(work, start_engine) if answers else [None] * len(rows)
-        shared = min((prompter.question.compiled.encoder.shared for prompter in prompters), key=len)
+        shared = min((prompter.question.compiled.shared for prompter in prompters), key=len)
         return Preview(
             _decoded(prompters[0], shared),
             len(shared),
@@ -76,7 +76,9 @@ def preview(
 
 
 def _shown(prompter: Prompter, row: Row) -> ShownPrompt:
-    fitted = prompter.prompt(row)
+    [(fitted, _)] = prompter.prompts([row])
+    if fitted is None:
+        return ShownPrompt(prompter.name, None, 0, "it has a label")
     if isinstance(fitted, Unfit):
         return ShownPrompt(prompter.name, None, 0, fitted.reason)
     [tokens] = prompter.question.compiled.encoder.encode([fitted.text])

@@ -70,6 +70,24 @@ class JsonFormat(AnswerFormat):
             raise JobError(problem.replace("the answer", "the output", 1))
         return to_json(_in_order(self._root, value, ""))
 
+    def check_fields(self, text: str) -> None:
+        """Raises JobError if a record with only some of its fields has a value that no answer could."""
+        for error in self._validator.iter_errors(json.loads(text)):
+            if error.instance_path:
+                raise JobError(f"{'/'.join(map(str, error.instance_path))}: {error.message[:200]}")
+        try:
+            self.to_columns([text])
+        except (ValueError, TypeError, ArithmeticError, pa.ArrowException) as error:
+            raise JobError(f"it does not fit its column: {error}") from error
+
+    def replace_fields(self, text: str, fields: str) -> str:
+        """A record with other values in some fields. A null leaves out a field that cannot be null."""
+        record, given = (json.loads(each, parse_float=SpelledFloat) or {} for each in (text, fields))
+        replaced = _as_written(record | given)
+        if self.problem(replaced):
+            return _as_written({k: v for k, v in (record | given).items() if v is not None or k not in given})
+        return replaced
+
     def parse(self, text: str) -> object:
         return json.loads(text)
 

@@ -19,6 +19,7 @@ from batchgen.io.batches import Spool, spool
 from batchgen.pipeline.planner import Planner
 from batchgen.prompts.tokenizer import as_plain_text
 from batchgen.questions.fitting import Fitted, Unfit, fit_text
+from batchgen.questions.prompter import RowPrompt
 from batchgen.questions.question import Question
 
 # What a response needs besides its answers. `refusal` is JSON: [code, message, param].
@@ -72,10 +73,10 @@ class RequestPlanner:
             recipe, fitted = self._prompt(body)
         except Refusal as refusal:
             unfit = Unfit("failed", as_plain_text(str(refusal)), f"{refusal.code} {line.text}")
-            planner.add(self._questions.plain, unfit)
+            planner.add(self._questions.plain, RowPrompt(unfit))
             return line.number, custom_id, 1, False, json.dumps([refusal.code, str(refusal), refusal.param])
         for sample in _samples(body, custom_id):
-            planner.add(self._questions.get(recipe), fitted, sample=sample, ending=f"\n{recipe}")
+            planner.add(self._questions.get(recipe), RowPrompt(fitted), sample=sample, ending=f"\n{recipe}")
         return line.number, custom_id, body.n, not body.form(), None
 
     def _prompt(self, body: Body) -> tuple[str, Fitted]:

@@ -1,18 +1,22 @@
 """A job as a function from columns to a struct of its fields."""
 
 import logging
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import argument_names, read_rows
-from batchgen.integrations.sql.lookup import AnswerLookup
+from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot
 from batchgen.job.spec import Job
+from batchgen.learning.embedder import Embedder
+from batchgen.learning.labels import with_labels
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
 from batchgen.questions.binding import advice, bind, load_formats, runs_user_code
-from batchgen.store.answers import as_batch
+from batchgen.store.answers import StoredAnswer, as_batch
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +35,15 @@ class JobFunction:
         self.lookup = AnswerLookup(job, threads, checked=runs_user_code(job, formats))
         # An argument's type is known only when a query runs, and the templates take any.
         table = pa.schema([(argument, pa.string()) for argument in self.arguments])
-        self._prompters = self.lookup.calibrated(bind(job, self.lookup.model, formats, table))
+        prompters = bind(job, self.lookup.model, formats, table)
+        if job.labels:
+            self._scratch = tempfile.TemporaryDirectory(
+                prefix="batchgen-"
+            )  # it lasts as long as the function
+            scratch, store = Path(self._scratch.name), self.lookup.store
+            embedder = Embedder(job, store, None if store else scratch)
+            prompters = with_labels(job, prompters, table, None, scratch, embedder)
+        self._prompters = self.lookup.calibrated(prompters)
         used = {column for prompter in self._prompters for column in prompter.wording.columns}
         if unused := [argument for argument in self.arguments if argument not in used]:
             raise JobError(
@@ -43,8 +55,18 @@ class JobFunction:
 
     def __call__(self, *columns: pa.ChunkedArray) -> pa.Array:
         rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
-        answers = self.lookup.answer((prompter, row) for row in rows for prompter in self._prompters)
-        arrays = self._columns.arrays(as_batch(answers))
+        labels: list[str | None] = []
+
+        def slots() -> Iterator[Slot | StoredAnswer]:
+            for row, *prompts in zip(rows, *(each.prompts(rows) for each in self._prompters), strict=True):
+                for prompter, (outcome, label) in zip(self._prompters, prompts, strict=True):
+                    labels.append(label)
+                    yield as_slot(prompter, row, outcome)
+
+        answers = as_batch(self.lookup.answer(slots())).append_column(
+            "label", pa.array(labels, pa.large_string())
+        )
+        arrays = self._columns.arrays(self._columns.settled(answers))
         by_name = {field.name: array for field, array in zip(self._columns.fields, arrays, strict=True)}
         return pa.StructArray.from_arrays(
             [by_name[field.name] for field in self.type],

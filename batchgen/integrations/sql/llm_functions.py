@@ -13,10 +13,9 @@ import pyarrow as pa
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import read_rows
-from batchgen.integrations.sql.lookup import AnswerLookup, unanswered
+from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot, unanswered
 from batchgen.job.spec import INHERITED, Job, Origin
 from batchgen.questions.binding import bind, load_formats
-from batchgen.questions.checks import Row
 from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import StoredAnswer
 from batchgen.text.suggestions import suggest
@@ -61,12 +60,17 @@ class LlmFunctions:
     def _answer(self, name: str, form: str, rows: Sequence[tuple[Any, ...]]) -> list[str | None]:
         prompters: dict[str, Prompter | StoredAnswer] = {}  # a chunk may hold more forms than are remembered
 
-        def slot(prompt: object, value: object) -> tuple[Prompter, Row] | StoredAnswer:
+        def slot(prompt: object, value: object) -> Slot | StoredAnswer:
             if prompt is None or value is None:
                 return _NULL
             text = value if isinstance(value, str) else json.dumps(value, default=_plain)
             prompter = prompters[text] = prompters.get(text) or self._prompter(form, text)
-            return prompter if isinstance(prompter, StoredAnswer) else (prompter, {"prompt": prompt})
+            row = {"prompt": prompt}
+            return (
+                prompter
+                if isinstance(prompter, StoredAnswer)
+                else as_slot(prompter, row, prompter.prompt(row))
+            )
 
         answers = self.lookup.answer(slot(*row) for row in rows)
         self._warn(name, answers)

@@ -16,7 +16,7 @@ from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.calibration import calibrated
 from batchgen.pipeline.rechecking import Verdicts
 from batchgen.questions.checks import Row
-from batchgen.questions.fitting import Unfit
+from batchgen.questions.fitting import Fitted, Unfit
 from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import AnswerStore, StoredAnswer
 from batchgen.store.saving import Saver
@@ -25,13 +25,23 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class _Slot:
+class Slot:
     prompt: Prompt
     cut: str | None
 
 
 def unanswered(reason: str, status: str = "error") -> StoredAnswer:
     return StoredAnswer(bytes(16), status, None, reason, (), None)
+
+
+def as_slot(prompter: Prompter, row: Row, outcome: Fitted | Unfit | None) -> Slot | StoredAnswer:
+    if outcome is None:
+        return unanswered("", "ok")  # its label will take this one's place
+    if isinstance(outcome, Unfit):
+        return unanswered(outcome.reason, "skipped" if outcome.kind == "skipped" else "error")
+    question, cells = prompter.question, prompter.for_check(row)
+    rows = [] if cells is None else [cells]
+    return Slot(Prompt(question.key(outcome.text), question, outcome.text, rows=rows), outcome.cut)
 
 
 class AnswerLookup:
@@ -42,8 +52,8 @@ class AnswerLookup:
             problem = "a SQL function gives one answer a row. Remove it, or use `batchgen run`."
             raise job.error(("samples",), problem)
         folder = state_folder(job)
-        self._store = AnswerStore(folder) if folder else None
-        self.model = pinned_model(job, self._store)
+        self.store = AnswerStore(folder) if folder else None
+        self.model = pinned_model(job, self.store)
         check_answerer(on_this_machine(job))
         self.activity = Activity()
         self._thread = threads.get(job, self.model, shared=not checked)
@@ -54,7 +64,7 @@ class AnswerLookup:
 
     def calibrated(self, prompters: Sequence[Prompter]) -> list[Prompter]:
         """A function never sees the whole table, so its priors must come from a run of the job."""
-        found = calibrated(self._job, prompters, self._store) if self._store else list(prompters)
+        found = calibrated(self._job, prompters, self.store) if self.store else list(prompters)
         if any(prompter.question.needs_priors for prompter in found):
             raise self._job.error(
                 ("calibrate",),
@@ -63,7 +73,7 @@ class AnswerLookup:
             )
         return found
 
-    def answer(self, slots: Iterable[tuple[Prompter, Row] | StoredAnswer]) -> list[StoredAnswer]:
+    def answer(self, slots: Iterable[Slot | StoredAnswer]) -> list[StoredAnswer]:
         """One answer for each slot. A slot that is an answer already is passed through."""
         with listening() as check_keyboard:
 
@@ -75,8 +85,8 @@ class AnswerLookup:
                 fitted = []
                 for slot in slots:
                     check()
-                    fitted.append(slot if isinstance(slot, StoredAnswer) else self._fit(*slot))
-                prompts = _distinct(slot.prompt for slot in fitted if isinstance(slot, _Slot))
+                    fitted.append(slot)
+                prompts = _distinct(slot.prompt for slot in fitted if isinstance(slot, Slot))
                 found = self._recall(list(prompts))
                 if missing := self._unanswered(prompts, found):
                     found |= self._generate(missing, check)
@@ -85,26 +95,18 @@ class AnswerLookup:
                 self._thread.stop(error)
                 raise
         return [
-            _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, _Slot) else slot for slot in fitted
+            _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, Slot) else slot for slot in fitted
         ]
-
-    def _fit(self, prompter: Prompter, row: Row) -> _Slot | StoredAnswer:
-        fitted = prompter.prompt(row)
-        if isinstance(fitted, Unfit):
-            return unanswered(fitted.reason, "skipped" if fitted.kind == "skipped" else "error")
-        question, cells = prompter.question, prompter.for_check(row)
-        rows = [] if cells is None else [cells]
-        return _Slot(Prompt(question.key(fitted.text), question, fitted.text, rows=rows), fitted.cut)
 
     def _recall(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
         found = self._memory.lookup(keys)
-        if self._store and (missing := [key for key in keys if key not in found]):
+        if self.store and (missing := [key for key in keys if key not in found]):
             with self._lock:
                 if not self._store_checked:
-                    self._store.verify()
-                    pin(self._job, self._store, self.model)
+                    self.store.verify()
+                    pin(self._job, self.store, self.model)
                     self._store_checked = True
-                stored = self._store.lookup(missing)
+                stored = self.store.lookup(missing)
             self._memory.add(stored.values())
             found |= {key: answer for key, answer in stored.items() if not answer.transient}
         return found
@@ -126,7 +128,7 @@ class AnswerLookup:
     def _generate(self, prompts: list[Prompt], check: Callable[[], None]) -> dict[bytes, StoredAnswer]:
         prompts.sort(key=lambda prompt: (prompt.question.preamble.system, prompt.text))
         order, found = Order(self._memory, self.activity), dict[bytes, StoredAnswer]()
-        with Saver(self._store) if self._store else nullcontext() as saver:
+        with Saver(self.store) if self.store else nullcontext() as saver:
 
             def receive(seconds: float) -> None:
                 answers = order.after(len(found), seconds)
@@ -145,8 +147,8 @@ class AnswerLookup:
                 self._thread.stop(error)
                 receive(0)  # what is in memory is not looked for in the state again, so it must be saved
                 raise
-        if self._store:
-            self._store.compact()
+        if self.store:
+            self.store.compact()
         return found
 
 

@@ -18,7 +18,7 @@ from batchgen.summary import Result
 from batchgen.tools.forecast import timing
 from batchgen.tools.forecast.advice import hidden_labels, wasted_sharing
 from batchgen.tools.forecast.prefixes import Group, survey
-from batchgen.tools.forecast.tokens import count_tokens
+from batchgen.tools.forecast.tokens import count_tokens, example_tokens
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,10 @@ class Plan(Result):
     output: str
     state: str
     estimate: timing.Estimate | None = None
+    labelled: int = 0
+    """Prompts that are not needed, since `labels` has the whole answer."""
+    example_tokens: int = 0
+    """About how many of `prompt_tokens` are the examples that `labels.nearest` adds."""
 
 
 def make_plan(
@@ -92,6 +96,7 @@ def make_plan(
             found = survey(scheduled.distinct())
             planning_seconds = time.monotonic() - started
             tokens = count_tokens(scheduled.distinct(), found, common)
+            examples = example_tokens(scheduled.distinct(), found) if job.labels and job.labels.nearest else 0
             left, left_tokens = found, tokens
             if counts.pending < counts.distinct:
                 left = survey(scheduled.pending())
@@ -116,7 +121,7 @@ def make_plan(
             duplicates=counts.keyed - outcomes["failed"] - outcomes["too long"] - found.prompts,
             stored_prompts=found.prompts - left.prompts,
             pending_prompts=left.prompts,
-            skipped=counts.slots - counts.keyed,
+            skipped=outcomes["skipped"],
             too_long=outcomes["too long"],
             cut=outcomes["cut"],
             unrenderable=outcomes["failed"],
@@ -133,6 +138,8 @@ def make_plan(
             output=work.tables.sink.name,
             state=str(work.state.store.folder),
             estimate=predicted,
+            labelled=outcomes["labelled"],
+            example_tokens=examples,
         )
 
 

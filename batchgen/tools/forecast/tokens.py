@@ -1,10 +1,11 @@
 """Counts the tokens in sorted prompts, before and after sharing: all of them, or by a sample."""
 
+import json
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 
 import numpy as np
 
@@ -34,6 +35,14 @@ def count_tokens(prompts: Iterable[Prompt], found: Survey, common: int) -> Token
     if found.prompts <= max(affordable, 2 * size):
         return _count_all(prompts, common)
     return _count_sample(prompts, found, size)
+
+
+def example_tokens(prompts: Iterable[Prompt], found: Survey) -> int:
+    """What the rows' own examples add, by evenly spaced prompts."""
+    sample = list(islice(prompts, 0, None, max(1, found.prompts // _LEAST_SAMPLE)))
+    bare = [replace(prompt, text=json.dumps(json.loads(prompt.text)[-1:])) for prompt in sample]
+    whole, without = (sum(len(tokens) for _, tokens in tokenize(each)) for each in (sample, bare))
+    return round((whole - without) * found.prompts / max(len(sample), 1))
 
 
 def _count_all(prompts: Iterable[Prompt], common: int) -> Tokens:

@@ -1,0 +1,1 @@
+"""What a job learns from labelled rows: corrections, and the nearest of them as examples."""
