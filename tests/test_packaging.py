@@ -7,8 +7,11 @@ import subprocess
 import sys
 import tomllib
 
+import pyarrow as pa
 import pytest
+from deltalake import write_deltalake
 
+from tests.io.support import read
 from tests.support.jobs import ROOT, obj
 
 pytestmark = pytest.mark.slow
@@ -42,6 +45,11 @@ def install_and_run(project, requirement, **environment):
     command = [sys.executable, "-S", site / "bin" / "batchgen", "run", "job.yaml", "--json"]
     done = call(*command, cwd=project.folder, env=os.environ | {"PYTHONPATH": path})
     assert project.column("_status") == ["ok", "ok"]
+    # The extras' modules are imported only by the jobs that use them.
+    write_deltalake(project.folder / "lake", pa.table({"text": ["rain", "sand"]}))
+    project.job(input="lake", output="out.xlsx")
+    call(*command, cwd=project.folder, env=os.environ | {"PYTHONPATH": path})
+    assert read(project.folder, "out.xlsx")["_status"].to_pylist() == ["ok", "ok"]
     data = [
         file.relative_to(ROOT)
         for file in ROOT.glob("batchgen/**/*")

@@ -26,7 +26,7 @@ JOB = "model: m\ninput: in.csv\nprompt: |\n  Café “{{ text }}”\n  Why?\ncho
         ({"prompt": None}, r"prompt: is missing"),
         ({"input": "nowhere.parquet"}, r"line 2: input: .*nowhere.parquet"),
         ({"output": None}, r"output: is missing"),
-        ({"output": "out.xlsx"}, r"output: .*parquet"),
+        ({"output": "out.xls"}, r"output: .*parquet"),
         ({"model": "./nowhere"}, r"line 1: model: there is no model folder"),
         ({"model": {"name": "m", "quantize": "int4"}}, r"model.quantize: .*int8"),
         ({"key": "idd"}, r"key: the input has no column `idd`"),

@@ -102,7 +102,7 @@ def test_a_model_gives_the_llm_functions(sql, model, tiny_model):
         (("SELECT 1", "--param", "day"), "NAME=VALUE"),
         (("SELECT 1", "-d", "none.duckdb", "--read-only"), "none.duckdb"),
         (("SELECT 1", "-d", "job.yaml"), "as a DuckDB database"),
-        ((QUERY, *JOB, "-o", "rows.xlsx"), "should end in"),
+        ((QUERY, *JOB, "-o", "rows.xls"), "should end in"),
         ((f"CREATE TABLE t AS {QUERY}", *JOB, "-o", "rows.csv"), "End with a SELECT"),
         ((QUERY, *JOB, "--set", "prompt={{ a }}{{ b }}"), "--job 'f(a, b)=FILE'"),
     ],
