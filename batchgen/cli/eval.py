@@ -57,6 +57,9 @@ def gold_arguments(command: Command) -> Command:
 def command(job: JobArguments, gold: "GoldOptions", terminal: Terminal, against: str | None) -> None:
     """Score a job's output. The column gold_X holds the right value of the field X.
 
+    The baseline is the accuracy of always giving the commonest gold. Precision, recall and F1 are for
+    fields that may be null or are lists. Rows that took their answer from `labels` are left out.
+
     \b
     Examples:
       batchgen eval job.yaml
@@ -81,26 +84,15 @@ def _other(job: JobArguments, name: str) -> "Job":
 
 
 def describe(result: "Evaluation") -> str:
-    def line(name: str, score: "Score", macro_f1: float | None) -> tuple[str, ...]:
-        interval = "{:.3f} to {:.3f}".format(*score.interval)
-        return (
-            name,
-            f"{score.cells:,}",
-            f"{score.accuracy:.3f}",
-            interval,
-            _figure(macro_f1),
-            _figure(score.auroc),
-        )
-
-    table: list[tuple[str, ...]]
-    table = [("Field", "Cells", "Accuracy", "95% interval", "Macro F1", "AUROC" if result.thresholds else "")]
-    table += [line(name, score, score.macro_f1) for name, score in result.fields.items()]
-    table += [line("(all)", result, None)] * (len(result.fields) > 1)
-    opening = f"{result.scored_rows:,} of the {result.rows:,} rows in {result.output} have gold."
+    opening = f"{result.scored_rows:,} of the {result.rows:,} rows in {result.output} have gold"
+    if result.label_rows:
+        opening += f", besides {result.label_rows:,} whose `_source` is `label`, which are left out"
+    opening += "."
     if result.unanswered:
         opening += f"\nCells of failed or skipped rows, which count as wrong: {result.unanswered:,}."
-    sections = [opening, columns(table, "<>>>>>")]
+    sections = [opening, _describe_scores(result)]
 
+    table: list[tuple[str, ...]]
     if commonest := result.commonest_confusions(_CONFUSIONS):
         table = [
             (f"{c.count:,}", name, one_line(c.gold, 40), one_line(c.answer, 40)) for name, c in commonest
@@ -117,20 +109,49 @@ def describe(result: "Evaluation") -> str:
     return "\n\n".join(sections)
 
 
+def _describe_scores(result: "Evaluation") -> str:
+    def line(name: str, score: "Score", macro_f1: float | None) -> tuple[str, ...]:
+        interval = "{:.3f} to {:.3f}".format(*score.interval)
+        figures = macro_f1, score.baseline, score.precision, score.recall, score.f1, score.auroc
+        return name, f"{score.cells:,}", _figure(score.accuracy), interval, *map(_figure, figures)
+
+    header = (
+        "Field",
+        "Cells",
+        "Accuracy",
+        "95% interval",
+        "Macro F1",
+        "Baseline",
+        "Precision",
+        "Recall",
+        "F1",
+        "AUROC",
+    )
+    lines = [line(name, score, score.macro_f1) for name, score in result.fields.items()]
+    lines += [line("(all)", result, None)] * (len(result.fields) > 1)
+    filled = [column for column in zip(header, *lines, strict=True) if any(column[1:])]
+    return columns(list(zip(*filled, strict=True)), "<" + ">" * (len(filled) - 1))
+
+
 def _describe_comparison(against: "Comparison") -> str:
+    """A lead is given to whichever job has it, so that no sign needs explaining."""
     gaps = {**against.fields, "(all)": against} if len(against.fields) > 1 else against.fields
-    table = [("Field", "This", "Other", "Difference", "95% interval", "p")]
+    table = [("Field", "This job", "Other job", "Ahead", "By", "95% interval", "p")]
     for name, gap in gaps.items():
-        accuracies = f"{gap.accuracy:.3f}", f"{gap.other_accuracy:.3f}", f"{gap.difference:+.3f}"
+        sign = 1 if gap.difference > 0 else -1
+        ahead = "neither" if not gap.difference else "other job" if sign > 0 else "this job"
+        interval = "{:.3f} to {:.3f}".format(*sorted(sign * end for end in gap.interval))
         p_value = "<0.001" if gap.p_value < 0.001 else f"{gap.p_value:.3f}"
-        table.append((name, *accuracies, "{:+.3f} to {:+.3f}".format(*gap.interval), p_value))
+        accuracies = _figure(gap.accuracy), _figure(gap.other_accuracy)
+        table.append((name, *accuracies, ahead, _figure(abs(gap.difference)), interval, p_value))
+    ours, theirs = _figure(against.accuracy), _figure(against.other_accuracy)
     verdict = {
-        "this": "This job is better.",
-        "other": "The other job is better.",
+        "this": f"This job is better: its accuracy is {ours}, and the other job's is {theirs}.",
+        "other": f"The other job is better: its accuracy is {theirs}, and this job's is {ours}.",
         "unclear": "Neither is clearly better: chance alone could give this difference.",
     }[against.better]
     return (
-        f"Against {against.output}, on {against.rows:,} rows\n{columns(table, '<>>>>>', 2)}\n"
+        f"Against the other job, {against.output}, on {against.rows:,} rows\n{columns(table, '<>><>>>', 2)}\n"
         f"Only this job is right in {against.only_this_right:,} cells, and only the other in "
         f"{against.only_other_right:,}.\n{verdict}"
     )

@@ -7,6 +7,7 @@ from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y"), True) | dict.fromkeys(("false", "f", "no", "n"), False)
+_SIGNS = str.maketrans("\u2212\uff0d\uff0e", "--.")  # a true minus, and full-width ones
 _MOST_DIGITS = 400  # beyond any column's range
 
 # Not 01/02/2026, which is January in some countries and February in others.
@@ -40,7 +41,7 @@ def answer_json(value: object) -> str:
 
 def read_number(text: str) -> Decimal | None:
     with suppress(ArithmeticError):
-        number = Decimal(text.replace("\u2212", "-"))
+        number = Decimal(text.translate(_SIGNS))
         if "_" not in text and number.is_finite() and abs(number.adjusted()) < _MOST_DIGITS:
             return number
     return None

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 
+from batchgen.errors import JobError
 from batchgen.io.duck import Session
 from batchgen.quality.gold import Gold, NoGold
 from batchgen.quality.matching import count_rows
 from batchgen.quality.tables import Column, Output, Table
 
 
-def load_cells(db: Session, output: Output, gold: Gold) -> tuple[int, list[str]]:
+def load_cells(db: Session, output: Output, gold: Gold) -> tuple[int, int, list[str]]:
     """Creates the view `cells`, with a row for each answer that has gold.
 
     Its columns are n, unit (the input row's number), field (a number), gold, answer, answered, correct and
-    confidence. The table `scored` has the same side by side. Returns the output's rows, and notes.
+    confidence. The table `scored` has the same side by side. Rows that took their answer from a label are
+    left out. Returns how many rows the output has, how many of them those are, and notes.
     """
     kept = {f"k{n}": Column((each.kept,), each.texts) for n, each in enumerate(gold.columns) if each.kept}
     spelled = [(each.field, each.spelling) for each in gold.columns]
@@ -22,7 +24,11 @@ def load_cells(db: Session, output: Output, gold: Gold) -> tuple[int, list[str]]
         notes += _copy_apart(db, output, gold, gold.table)
         source += f" {'LEFT' if kept else ''} JOIN (FROM pairs JOIN gold USING (m)) USING (n)"
     chosen = ", ".join(_chosen(db, gold, n) for n in range(len(gold.columns)))
-    db.run(f"CREATE TABLE scored AS SELECT answers.*, {chosen} FROM {source}")
+    db.run(f"CREATE TABLE scored AS SELECT answers.*, {chosen} FROM {source} WHERE NOT is_label")
+    [(label_rows,)] = db.run("SELECT count(*) FROM answers WHERE is_label")
+    if label_rows:
+        reason = "a label says nothing about the model"
+        notes.insert(0, f"Left out {count_rows(label_rows)} whose `_source` is `label`: {reason}.")
     db.run("DROP TABLE answers; DROP TABLE IF EXISTS gold")
     notes += _corrections(db, output, gold)
 
@@ -38,11 +44,16 @@ def load_cells(db: Session, output: Output, gold: Gold) -> tuple[int, list[str]]
     ]
     db.run(f"CREATE VIEW cells AS {' UNION ALL '.join(selects)}")
     if not db.run("SELECT 1 FROM cells LIMIT 1"):
+        if label_rows:
+            raise JobError(
+                f"No row of {output.name} has gold, apart from those whose `_source` is `label`, which are "
+                "left out. Keep some gold out of `labels`, or name other gold with --gold."
+            )
         hint = "" if kept else f" Check that its rows are those of {output.name}."
         raise NoGold(
             f"No row has a gold value in `{gold.columns[0].name}` of {(gold.table or output).name}.{hint}"
         )
-    return rows, notes
+    return rows, label_rows, notes
 
 
 def equal(left: str, right: str) -> str:

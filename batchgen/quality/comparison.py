@@ -39,7 +39,7 @@ class Comparison(Gap):
 
 
 def compare(db: Session, output: Output, gold: Gold, other: Output) -> Comparison:
-    """The view `cells` holds this job's answers. Both jobs are scored on this one's gold."""
+    """The view `cells` holds this job's answers. Both are scored on its gold, where neither has a label."""
     if other.name == output.name:
         raise JobError(f"Both jobs write to {output.name}. Give one another `output`, and run it.")
     pairs = {n: match for n, field in enumerate(gold.fields) if (match := _counterpart(field, output, other))}
@@ -53,6 +53,7 @@ def compare(db: Session, output: Output, gold: Gold, other: Output) -> Compariso
     condition = _pairing(output, other, rows)
     db.run(
         f"CREATE TABLE theirs AS SELECT other.* REPLACE (scored.n AS n) FROM scored JOIN other ON {condition}"
+        " WHERE NOT other.is_label"
     )
     selects = [
         f"SELECT unit, n, field, correct AS ours, ok{m} AND {equal(f'a{m}', 'gold')} AS theirs"
@@ -63,7 +64,8 @@ def compare(db: Session, output: Output, gold: Gold, other: Output) -> Compariso
     [(common, scored)] = db.run("SELECT count(DISTINCT n), list(DISTINCT field) FROM paired")
     if not common:
         raise JobError(
-            f"--against: {other.name} has none of the rows that have gold. Run both on the same input."
+            f"--against: {other.name} has none of the rows that have gold, or has them only as labels. "
+            "Run both on the same input."
         )
     fields = {gold.fields[n].name: _gap(db, f"field = {n}") for n in sorted(scored)}
     renamed = {

@@ -143,7 +143,7 @@ def _missing(output: Output, table: Table, options: GoldOptions) -> JobError:
 
 
 def _named(fields: Sequence[AnswerField], columns: Mapping[str, str]) -> dict[AnswerField, str]:
-    named = {}
+    named: dict[AnswerField, str] = {}
     for name, column in columns.items():
         found = [each for each in fields if name == each.name] or [
             each for each in fields if name in (each.own_name, each.question, "")

@@ -10,11 +10,13 @@ from batchgen.gold.fields import AnswerField
 from batchgen.io.duck import Session, connect
 from batchgen.job.spec import Job
 from batchgen.pipeline.workspace import inspect_workspace
+from batchgen.quality.baselines import commonest, no_better, same_answer, unscored_nulls
 from batchgen.quality.cells import load_cells
 from batchgen.quality.comparison import Comparison, compare
 from batchgen.quality.gold import Gold, GoldOptions, ScoredField, find_gold
 from batchgen.quality.intervals import share
 from batchgen.quality.matching import count_rows
+from batchgen.quality.recall import Found, count_found
 from batchgen.quality.tables import Output
 from batchgen.summary import Result
 
@@ -60,6 +62,12 @@ class Score:
     """Cells of failed and skipped rows. They count as wrong."""
     accuracy: float
     interval: tuple[float, float]
+    baseline: float
+    """The accuracy of always giving each field's commonest gold."""
+    precision: float | None
+    """With `recall` and `f1`, only of fields that may be null or are lists. Their counts are added up."""
+    recall: float | None
+    f1: float | None
     auroc: float | None
     """The chance that a right cell has more confidence than a wrong one."""
     thresholds: list[Threshold]
@@ -68,6 +76,7 @@ class Score:
 @dataclass(frozen=True)
 class FieldScore(Score):
     gold_column: str
+    commonest_gold: str | None
     macro_f1: float | None
     """Only for a field that has labels, or is a set of them."""
     labels: list[LabelScore]
@@ -80,8 +89,13 @@ class Evaluation(Score, Result):
 
     rows: int
     scored_rows: int
+    label_rows: int
+    """Those whose `_source` is `label`. They are not scored."""
     fields: dict[str, FieldScore]
     notes: list[str]
+    """About the gold, and how it was read."""
+    warnings: list[str]
+    """About the job: signs that it is worth less than its accuracy suggests."""
     output: str
     against: Comparison | None = None
 
@@ -104,40 +118,54 @@ def evaluate(job: Job, options: GoldOptions | None = None, *, against: Job | Non
                 for ours, theirs in comparison.paired_with.items()
             ]
             result = replace(result, against=comparison, notes=result.notes + pairings)
-    for note in result.notes:
+    for note in result.notes + result.warnings:
         log.warning("%s", note)
     return result
 
 
 def score(db: Session, output: Output, gold: Gold) -> Evaluation:
-    rows, notes = load_cells(db, output, gold)
-    fields = {}
+    rows, label_rows, notes = load_cells(db, output, gold)
+    fields, warnings, all_usual, all_found = {}, list[str](), 0, Found()
     for number, column in enumerate(gold.columns):
         field = column.field
         db.run(f"CREATE OR REPLACE VIEW own AS FROM cells WHERE field = {number}")
-        if not db.run("SELECT 1 FROM own LIMIT 1"):
+        (usual, usual_cells), found = commonest(db, "own", "gold"), count_found(db, "own", field)
+        if not usual_cells:
             notes.append(f"`{column.name}` is empty, so `{field.name}` is not scored.")
             continue
+        all_usual, all_found = all_usual + usual_cells, all_found + found
         labels = _label_scores(db, field) if field.labels else []
-        macro_f1 = sum(label.f1 for label in labels) / len(labels) if labels else None
-        fields[field.name] = FieldScore(
-            **vars(_score(db, "own")),
+        fields[field.name] = own = FieldScore(
+            **vars(_score(db, "own", usual_cells, found)),
             gold_column=column.name,
-            macro_f1=macro_f1,
+            commonest_gold=usual and usual[:_LONGEST_VALUE],
+            macro_f1=sum(label.f1 for label in labels) / len(labels) if labels else None,
             labels=labels[:_LISTED_LABELS],
             confusions=_confusions(db),
         )
-        notes += _doubts(db, column, labels, gold)
+        warnings += no_better(field.name, own.accuracy, own.baseline, usual)
+        warnings += same_answer(db, "own", field.name)
+        notes += _doubts(db, column, labels)
         if pa.types.is_list(field.type):
             notes += _blank_lists(db, output, number, column.name)
+        else:
+            warnings += unscored_nulls(db, gold, number)
     [(scored,)] = db.run("SELECT count(DISTINCT n) FROM cells")
-    overall = vars(_score(db, "cells"))
+    notes += _mostly_null(db, scored)
     return Evaluation(
-        **overall, rows=rows, scored_rows=scored, fields=fields, notes=notes, output=output.name
+        **vars(_score(db, "cells", all_usual, all_found)),
+        rows=rows,
+        scored_rows=scored,
+        label_rows=label_rows,
+        fields=fields,
+        notes=notes,
+        warnings=warnings,
+        output=output.name,
     )
 
 
-def _score(db: Session, cells: str) -> Score:
+def _score(db: Session, cells: str, usual: int, found: Found) -> Score:
+    """`usual` of the cells have their field's commonest gold."""
     tally = db.run(
         "SELECT hits, size, count(*) FROM"
         f" (SELECT count_if(correct) AS hits, count(*) AS size FROM {cells} GROUP BY unit) GROUP BY ALL"
@@ -147,7 +175,10 @@ def _score(db: Session, cells: str) -> Score:
         f"SELECT count(*), count_if(correct), count_if(NOT answered), count(confidence) FROM {cells}"
     )
     auroc, thresholds = (_auroc(db, cells), _thresholds(db, cells, count)) if rated else (None, [])
-    return Score(count, correct, unanswered, accuracy, (low, high), auroc, thresholds)
+    (precision, recall, f1), baseline = found.scores(), usual / count
+    return Score(
+        count, correct, unanswered, accuracy, (low, high), baseline, precision, recall, f1, auroc, thresholds
+    )
 
 
 def _thresholds(db: Session, cells: str, count: int) -> list[Threshold]:
@@ -213,7 +244,7 @@ def _blank_lists(db: Session, output: Output, number: int, column: str) -> Itera
         yield f"{count_rows(count)} {have} no `{column}` and {are} not scored. Write [] for none."
 
 
-def _doubts(db: Session, source: ScoredField, labels: list[LabelScore], gold: Gold) -> Iterator[str]:
+def _doubts(db: Session, source: ScoredField, labels: list[LabelScore]) -> Iterator[str]:
     """Signs that the gold does not mean what it is taken to mean."""
     field, column, spelling = source.field, source.name, source.spelling
     if field.is_set:
@@ -224,25 +255,28 @@ def _doubts(db: Session, source: ScoredField, labels: list[LabelScore], gold: Go
         near = any(loosely.text(stray) in map(loosely.text, field.labels or ()) for stray in strays[:20])
         yield (
             f"`{column}` has values that `{field.name}` can never take, such as {strays[0][:60]!r}. "
-            + ("Pass --loose to ignore case and spacing." if near else "They count as wrong.")
+            + ("Pass --loose to ignore punctuation." if near else "They count as wrong.")
         )
     elif not field.labels and (form := _written_form(field.type)):
         pattern, advice = form
         [(odd,)] = db.run("SELECT min(gold) FROM own WHERE NOT regexp_matches(gold, ?)", [pattern])
         if odd is not None:
             yield f"`{column}` has values such as {odd[:60]!r}, which count as wrong. Write {advice}."
-    [(nulls, empty, count)] = db.run(
-        "SELECT count_if(gold IS NULL), count(*) FILTER (gold = ''), count(*) FROM own"
-    )
+    [(empty, count)] = db.run("SELECT count(*) FILTER (gold = ''), count(*) FROM own")
     if empty > count / 2:
         yield (
             f"`{column}` is empty text in {empty:,} of {count:,} rows, which is taken to mean that the "
             "answer should be empty. If those rows are just not labelled, make them NULL."
         )
-    if nulls > count / 2 and all(each.nullable for each in gold.fields):
+
+
+def _mostly_null(db: Session, rows: int) -> Iterator[str]:
+    """Where every field may be null, a row that is not labelled looks like one with nothing to find."""
+    [(labelled,)] = db.run("SELECT count(DISTINCT n) FROM cells WHERE gold NOTNULL")
+    if labelled < rows / 2:
         yield (
-            f"`{column}` is NULL in {nulls:,} of {count:,} rows, which is taken to mean that the answer "
-            "should be null. If those rows are just not labelled, pass --skip-null-gold."
+            f"All the gold is NULL in {rows - labelled:,} of {rows:,} rows, which is taken to mean that the "
+            "answer should be null. If those rows are just not labelled, pass --skip-null-gold."
         )
 
 

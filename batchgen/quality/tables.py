@@ -141,7 +141,7 @@ class Output(Table):
     @property
     def input_columns(self) -> list[str]:
         own = {field.path[0] for field in self.fields}
-        own |= {"_status", "_error", "_filled", "_thinking", "_confidence", "_sample"}
+        own |= {"_status", "_error", "_filled", "_thinking", "_confidence", "_sample", "_source"}
         return [name for name in self.columns if name not in own]
 
     def kept(self, column: str) -> str | None:
@@ -166,6 +166,9 @@ class Output(Table):
     ) -> int:
         """Field i becomes `a{i}`, its confidence `c{i}`, and whether the model answered `ok{i}`."""
         columns = {"status": Column(("_status",), as_text), **(more or {})}
+        # A search engine's export has a `_source` of its own, which is a record.
+        has_source = "_source" in self.columns and not self.type_of("_source").num_fields
+        columns["is_label"] = Column(("_source" if has_source else "_status",), _is_label)
         if self.key is not None:
             columns["key"] = Column((self.key,), as_key)
         for number, (field, spelling) in enumerate(fields):
@@ -195,6 +198,10 @@ def as_key(values: pa.Array) -> pa.Array:
 
 def _was_answered(statuses: pa.Array) -> pa.Array:
     return pc.is_in(as_text(statuses), pa.array(["ok", "truncated"]))
+
+
+def _is_label(sources: pa.Array) -> pa.Array:
+    return pc.is_in(as_text(sources), pa.array(["label"]))
 
 
 def _as_number(values: pa.Array) -> pa.Array:

@@ -1,24 +1,22 @@
 """Looks at a table's first rows, and guesses what its columns are for."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
-
-from batchgen.gold.printed import as_list
+from batchgen.gold.floats import read_cells
+from batchgen.gold.values import is_blank
 from batchgen.io.batches import first_rows
 from batchgen.io.sources.source import Source
 from batchgen.pipeline.answer_columns import STATUS_COLUMNS
-from batchgen.prompts.cells import read_column, to_text
-from batchgen.quality.spelling import Spelling
+from batchgen.prompts.cells import to_text
+from batchgen.tools.gold_schema import or_null, says_null, schema_for
 
 ROWS = 20_000
 _BYTES = 32 << 20
-_MOST_LABELS = 100
 _MOST_TEXTS = 4
+_LEAST_UNLABELLED = 50  # rows without gold at a table's end, to be taken for not labelled yet
 _GOLD = re.compile(r"gold[_ -](.+)", re.IGNORECASE)
 _LABEL = re.compile(r"labels?|class|category|sentiment|intent|topic|target|gold", re.IGNORECASE)
 _KEY = re.compile(r"(?i:^(id|key|uuid|guid)$|[_ -](id|key|no|number)$)|[a-z]I[Dd]$")
@@ -31,6 +29,7 @@ class Target:
     column: str
     field: str
     schema: dict[str, Any]
+    nulls: int = 0  # how many of its cells are taken for the answer null
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Profile:
     longest: int  # characters in a row's texts, at most
     key: str | None
     targets: list[Target]
+    labelled_rows: int  # of those that were read
 
 
 def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
@@ -48,13 +48,13 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
         batches.append(batch)
         if (size := size + batch.nbytes) > _BYTES:
             break
-    cells = {name: [value for batch in batches for value in read_column(batch[name])] for name in names}
-    filled = {name: [v for v in values if v is not None and v != ""] for name, values in cells.items()}
+    cells = {name: [value for batch in batches for value in read_cells(batch[name])] for name in names}
+    filled = {name: [v for v in values if not is_blank(v)] for name, values in cells.items()}
     usable = [name for name in names if name.lower() not in STATUS_COLUMNS]
 
-    targets = [Target(n, found[1], _schema(filled[n])) for n in usable if (found := _GOLD.fullmatch(n))]
+    targets = [Target(n, found[1], schema_for(filled[n])) for n in usable if (found := _GOLD.fullmatch(n))]
     if not targets:
-        labelled = [Target(name, name, _schema(filled[name])) for name in usable if _LABEL.fullmatch(name)]
+        labelled = [Target(name, name, schema_for(filled[name])) for name in usable if _LABEL.fullmatch(name)]
         targets = [target for target in labelled if _holds_labels(target, filled[target.column])][:1]
     rest = [name for name in usable if name not in {target.column for target in targets}] or usable
     keys = (name for name in rest if _KEY.search(name) and 0 < len(filled[name]) == len(cells[name]))
@@ -67,12 +67,29 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
     }
     chosen = _prose(texts)
     longest = sum(max(map(len, texts[name]), default=0) for name in chosen)
-    return Profile(names, chosen, longest, key, targets)
+    rows = _labelled_rows([cells[each.column] for each in targets], [cells[name] for name in chosen])
+    targets = [_with_nulls(each, [cells[each.column][row] for row in rows]) for each in targets]
+    return Profile(names, chosen, longest, key, targets, len(rows))
+
+
+def _labelled_rows(golds: Sequence[list[Any]], texts: Sequence[list[Any]]) -> list[int]:
+    """Not those with nothing to read, nor a long run without gold at the end, where labelling stopped."""
+    has_gold = [not all(map(is_blank, row)) for row in zip(*golds, strict=True)]
+    end = max((row + 1 for row, found in enumerate(has_gold) if found), default=0)
+    # Sparse gold may end in a long run too, but not in one that is longer than all that comes before.
+    is_unfinished = len(has_gold) - end >= max(end, _LEAST_UNLABELLED) or not end
+    rows = range(end if is_unfinished else len(has_gold))
+    return [row for row in rows if not all(column[row] is None for column in texts)]
+
+
+def _with_nulls(target: Target, cells: Sequence[Any]) -> Target:
+    nulls = sum(map(says_null, cells))
+    return replace(target, schema=or_null(target.schema), nulls=nulls) if nulls else target
 
 
 def _holds_labels(target: Target, values: Sequence[Any]) -> bool:
     """A column named `topic` may as well be the text to read, in which case no value repeats."""
-    is_choice = "enum" in target.schema or target.schema.get("type") == "boolean"
+    is_choice = "enum" in target.schema or "boolean" in target.schema.get("type", ())
     return is_choice and len(set(map(to_text, values))) < len(values)
 
 
@@ -92,31 +109,3 @@ def _prose(texts: dict[str, list[str]]) -> list[str]:
         [name for name in ranked if sizes[name] >= 3] or [name for name in ranked if sizes[name]] or ranked
     )
     return [name for name in texts if name in chosen[:_MOST_TEXTS]]
-
-
-def _schema(values: list[Any]) -> dict[str, Any]:
-    """For answers like these, which in a CSV are all text."""
-    if values and all(isinstance(v, list) or (isinstance(v, str) and v[0] + v[-1] == "[]") for v in values):
-        lists = [as_list(value) for value in values]
-        items = _schema([item for each in lists for item in each if item is not None])
-        unique = {"uniqueItems": True} if "enum" in items else {}
-        return {"type": "array", "items": items, "maxItems": max(2, *map(len, lists))} | unique
-    texts = Counter(filter(None, map(Spelling.of_type(pa.string()).text, values)))
-
-    def all_match(pattern: str) -> bool:
-        return bool(texts) and all(re.fullmatch(pattern, text, re.IGNORECASE) for text in texts)
-
-    are_labels = (
-        1 < len(texts) <= min(_MOST_LABELS, max(texts.total() * 0.7, 2)) and max(map(len, texts)) <= 60
-    )
-    if all_match("true|false"):
-        return {"type": "boolean"}
-    if all_match(r"0|-?[1-9][0-9]{0,14}"):
-        return {"enum": sorted(map(int, texts))} if are_labels and len(texts) <= 11 else {"type": "integer"}
-    if all_match(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?") and not all_match("[0-9]+"):
-        return {"type": "number"}
-    if all_match(r"\d{4}-\d\d-\d\d"):
-        return {"type": "string", "format": "date"}
-    if are_labels:
-        return {"enum": sorted(texts)}
-    return {"type": "string", "maxLength": min(max([40, *map(len, texts)]) // 20 * 20 + 20, 400)}

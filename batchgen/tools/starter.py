@@ -5,10 +5,10 @@ import keyword
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import yaml
@@ -22,8 +22,11 @@ from batchgen.io.sinks.sink import BOOKKEEPING
 from batchgen.io.sources.duplicates import first_duplicate
 from batchgen.io.sources.listing import missing_file
 from batchgen.io.sources.opening import open_source
+from batchgen.io.sources.source import Source
 from batchgen.io.specs import InputSpec
 from batchgen.job.editor_schema import job_schema_text
+from batchgen.job.file import load_job
+from batchgen.job.spec import Job, Origin
 from batchgen.tools.profile import Profile, profile
 
 # Largest first: the cores at which it is quick enough to try things with, and the free memory it needs.
@@ -49,23 +52,30 @@ class Starter:
     fields: list[str]
     gold_columns: list[str]
     key: str | None
+    nullable_fields: list[str]
 
 
 def write_starter(
-    table: str, file: Path, *, model: str | None = None, name: str | None = None, force: bool = False
+    spec: InputSpec,
+    file: Path,
+    *,
+    params: Mapping[str, str] | None = None,
+    model: str | None = None,
+    force: bool = False,
 ) -> Starter:
-    """`table` is a path from the working folder, and `name` the table in it if it is a database."""
+    """The paths in `spec` start from the working folder."""
     file = file.expanduser()
     if file.suffix.lower() not in (".yaml", ".yml") or file.is_dir():
         raise JobError(f"{file} is no name for a job file. End it in .yaml.")
     if file.exists() and not force:
         raise JobError(f"{file} exists. Name another file with --job, or replace it with --force.")
-    spec = _input_spec(table, name)
     with tempfile.TemporaryDirectory(prefix="batchgen-") as temporary:
         scratch = Path(temporary)
-        source = open_source(spec, base=Path.cwd(), params={}, scratch=scratch, limit=None)
+        source = _open(spec, file.parent, params or {}, scratch)
         if not source.schema.names:
-            raise JobError(f"{table} has no columns, so there is nothing to write a prompt from.")
+            raise JobError(
+                f"{spec.path or 'The input'} has no columns, so there is nothing to write a prompt from."
+            )
         found = profile(source, lambda column: first_duplicate(source, column) is None)
 
     if model is None:
@@ -75,43 +85,79 @@ def write_starter(
     else:
         remark = "a name on the Hugging Face Hub, or a folder"
         model = _from(file.parent, model) if Path(model).expanduser().is_dir() else model
-    text = "\n".join(_lines(found, spec, file, f"model: {_flow(model)}  # {remark}")) + "\n"
+    text = "\n".join(_lines(found, spec, params, file, f"model: {_flow(model)}  # {remark}")) + "\n"
     for path, content in ((file.parent / _SCHEMA_FILE, job_schema_text()), (file, text)):
         with writing(path), replacing(path) as written:
             written.write_text(content, encoding="utf-8")
     golds = [target.column for target in found.targets]
-    return Starter(str(file), model, found.texts, list(_fields(found)), golds, found.key)
+    nullable = [target.field for target in found.targets if target.nulls]
+    return Starter(str(file), model, found.texts, list(_fields(found)), golds, found.key, nullable)
 
 
 def choose_model(cores: int, memory: int) -> str:
     return next(name for name, least, needed in MODELS if cores >= least and memory >= needed)
 
 
-def _input_spec(table: str, name: str | None) -> InputSpec:
-    if not table:
-        raise JobError("Name a file, a folder or a glob.")
-    if name is None and suffix_of(table) not in DATABASE_SUFFIXES:
-        return InputSpec(path=table)
+def input_spec(place: str | None, options: Mapping[str, Any], settings: Sequence[str] = ()) -> InputSpec:
+    """`place` holds files or is a DuckDB file. `options` are keys of `input`, and `settings` as `--set`'s."""
+    if others := [each for each in settings if not each.startswith("input.")]:
+        raise JobError(f"--set takes a key of the input here, such as input.hive=false, not `{others[0]}`.")
+    if not place and "query" not in options:
+        raise JobError("Name a file, a folder or a glob, or give --query.")
+    if {"table", "query"} <= options.keys():
+        raise JobError("--table and --query exclude each other. Keep one.")
+    values = dict(options)
+    if place and "query" in options and suffix_of(place) not in DATABASE_SUFFIXES and format_of(place):
+        raise JobError(
+            f"With --query, INPUT is a DuckDB file. Name other files in the query: FROM '{place}'."
+        )
+    if place and (suffix_of(place) in DATABASE_SUFFIXES or options.keys() & {"table", "query"}):
+        values = {"database": place} | values
+        if not options.keys() & {"table", "query"}:
+            values["table"] = _only_table(place)
+    elif place:
+        values = {"path": place} | values
+    job = Job.parse(
+        {"model": "any", "prompt": "", "input": values}, Origin(overridden=frozenset({("input",)}))
+    )
+    return cast(InputSpec, load_job(job, settings=settings).input)
+
+
+def _open(spec: InputSpec, folder: Path, params: Mapping[str, str], scratch: Path) -> Source:
+    """The paths inside a query cannot be rewritten for a job in `folder`, so it must work from there."""
+    if spec.query is None or folder.resolve() == Path.cwd():
+        return open_source(spec, base=Path.cwd(), params=params, scratch=scratch, limit=None)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    moved = spec.model_copy(update={"database": spec.database and _from(folder, spec.database)})
+    try:
+        return open_source(moved, base=folder.resolve(), params=params, scratch=scratch, limit=None)
+    except JobError as error:
+        raise JobError(f"{error}\nPaths in a query start from the job's folder, {folder}.") from error
+
+
+def _only_table(table: str) -> str:
     if not (database := local_database(table, Path.cwd())).exists():
         raise missing_file(database)
-    if not name:
-        with connect(None, database, read_only=True) as db:
-            rows = db.run("SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL")
-        names = [each if schema == "main" else f"{schema}.{each}" for schema, each in rows]
-        if len(names) != 1:
-            raise JobError(
-                f"Choose a table of {table} with --table. It has: {', '.join(names[:20]) or 'none'}."
-            )
-        name = names[0]
-    return InputSpec(database=table, table=name)
+    with connect(None, database, read_only=True) as db:
+        rows = db.run("SELECT table_schema, table_name FROM information_schema.tables ORDER BY ALL")
+    names = [each if schema == "main" else f"{schema}.{each}" for schema, each in rows]
+    if len(names) != 1:
+        raise JobError(f"Choose a table of {table} with --table. It has: {', '.join(names[:20]) or 'none'}.")
+    return names[0]
 
 
-def _lines(found: Profile, spec: InputSpec, file: Path, model_line: str) -> Iterator[str]:
-    place = _from(file.parent, spec.path or spec.database or "")
-    fields = _fields(found)
+def _lines(
+    found: Profile, spec: InputSpec, params: Mapping[str, str] | None, file: Path, model_line: str
+) -> Iterator[str]:
+    fields, source = _fields(found), spec.model_dump(mode="json", exclude_defaults=True)
+    source |= {key: _from(file.parent, source[key]) for key in ("path", "database") if key in source}
+    written = source["path"] if source.keys() == {"path"} else source
     yield f"# yaml-language-server: $schema={_SCHEMA_FILE}"
     yield model_line
-    yield f"input: {_flow({'database': place, 'table': spec.table} if spec.table else place)}"
+    yield f"input: {_flow(written)}"
+    if params:
+        yield f"params: {_flow(dict(params))}  # defaults for --param"
     if found.key is not None:
         yield f"key: {_flow(found.key)}  # unique, so it names rows in messages"
     yield ""
@@ -123,10 +169,15 @@ def _lines(found: Profile, spec: InputSpec, file: Path, model_line: str) -> Iter
     yield "# What it answers. Each property becomes a typed column, and the model is told its description."
     if golds := ", ".join(target.column for target in found.targets):
         yield _comment(f"These are taken from {golds}, which `batchgen eval` will score them against.")
+        if any(target.nulls for target in found.targets):
+            yield "# An empty gold cell is taken for null. If such rows are just not labelled, remove null."
     else:
         yield "# These two are only a start: put your own in their place."
     yield "schema:\n  type: object\n  properties:"
-    yield from (f"    {_flow(name)}: {_flow(schema, indent=6)}" for name, schema in fields.items())
+    nulls = {target.field: target.nulls for target in found.targets if target.nulls}
+    for name, schema in fields.items():
+        remark = f"  # null in {nulls[name]:,} of {found.labelled_rows:,} rows" if name in nulls else ""
+        yield from _property(name, schema, 4, remark)
     yield f"  required: {_flow(list(fields), indent=4)}"
     if {name.lower() for name in fields} & {name.lower() for name in found.columns}:
         prefixes = (f"llm{number or ''}_" for number in range(len(found.columns) + 1))
@@ -134,12 +185,40 @@ def _lines(found: Profile, spec: InputSpec, file: Path, model_line: str) -> Iter
         yield f"prefix: {prefix}  # since the input has a column of the same name"
     yield "confidence: true  # adds each field's probability, so that you know which rows to check"
     yield ""
-    yield "# A few examples help a small model more than anything else does:"
+    if found.targets:
+        labels = {"input": written, "nearest": 8} | ({} if _has_prefix(found) else {"prefix": ""})
+        yield "# Rows with gold can teach the model. With `labels` they keep their gold, and other rows are"
+        yield "# shown the most similar of them. `eval` leaves them out, so keep some gold apart to score on."
+        yield _comment(f"labels: {_flow(labels)}", 1 << 20)
+        yield ""
+    yield "# A few examples help a small model:"
     yield "# examples:"
     yield _comment(f"  - input: {_flow(dict.fromkeys(found.texts, '...'))}", 2000)
     yield _comment(f"    output: {_flow({name: _example(schema) for name, schema in fields.items()})}", 2000)
     yield ""
     yield f"output: {_flow(_output(spec, file))}  # or .parquet, .csv, .jsonl, .arrow, or a DuckDB table"
+
+
+def _has_prefix(found: Profile) -> bool:
+    return found.targets[0].column != found.targets[0].field
+
+
+def _property(name: str, schema: dict[str, Any], indent: int, remark: str = "") -> Iterator[str]:
+    """One that holds records takes a line for each of their members."""
+    start, inner = f"{' ' * indent}{_flow(name)}:", " " * (indent + 2)
+    if "properties" not in schema and "properties" not in schema.get("items", {}):
+        yield f"{start} {_flow(schema, indent=indent + 2)}{remark}"
+        return
+    yield start + remark
+    for key, value in schema.items():
+        if key == "properties":
+            yield f"{inner}properties:"
+            for member, own in value.items():
+                yield from _property(member, own, indent + 4)
+        elif key == "items":
+            yield from _property(key, value, indent + 2)
+        else:
+            yield f"{inner}{key}: {_flow(value, indent=indent + 4)}"
 
 
 def _fields(found: Profile) -> dict[str, dict[str, Any]]:
@@ -160,15 +239,20 @@ def _prompt(columns: list[str]) -> str:
 
 
 def _example(schema: dict[str, Any]) -> object:
-    by_type = {"boolean": True, "integer": 1, "number": 1.5, "array": []}
     if "enum" in schema:
         return schema["enum"][0]
-    return "2026-01-31" if "format" in schema else by_type.get(schema["type"], "...")
+    if "format" in schema:
+        return {"date": "2026-01-31", "time": "09:30:00Z", "date-time": "2026-01-31T09:30:00Z"}[
+            schema["format"]
+        ]
+    members = {name: _example(each) for name, each in schema.get("properties", {}).items()}
+    by_type = {"boolean": True, "integer": 1, "number": 1.5, "array": [], "object": members}
+    return by_type.get(schema["type"] if isinstance(schema["type"], str) else schema["type"][0], "...")
 
 
 def _output(spec: InputSpec, file: Path) -> str:
     """Text in gives text out, which opens wherever the input did."""
-    form = format_of(spec.path or "")
+    form = spec.format or format_of(spec.path or "")
     path = Path(spec.table or spec.path or "")
     stem = Path(path.stem).stem if compression_of(path.name) else path.stem
     name = stem if re.fullmatch(r"\w[\w .-]*", stem) else "answers"

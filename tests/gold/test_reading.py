@@ -35,7 +35,7 @@ def column_of(job):
     [
         ({"type": "boolean"}, True, ["Yes", " TRUE", 1, 1.0, "1.0", Decimal("1.00"), b"y"]),
         (INTEGER, -3, ["-3.0", -3.0, "\u22123", Decimal("-3.00"), "-0.3e1"]),
-        (NUMBER, 0.1, ["0.10", Decimal("0.1"), ".1"]),
+        (NUMBER, 0.1, ["0.10", Decimal("0.1"), ".1", "０．１"]),
         (SHOPS, "coffee shop", ["Coffee Shop ", "COFFEE\u00a0shop"]),
         ({"enum": ["US", "us"]}, "us", ["us"]),
         ({"enum": ["n/a", 2]}, 2, ["2.0", 2.0]),

@@ -75,7 +75,7 @@ ANSWER = {
     "tags": ["red", "blue"],
     "parts": [{"size": 1}, {"size": 2}],
 }
-OUTPUTS = [f"out/a.{suffix}" for suffix in ("parquet", "arrow", "csv", "tsv", "jsonl")]
+OUTPUTS = [f"out/a.{suffix}" for suffix in ("parquet", "arrow", "csv", "tsv", "jsonl", "xlsx")]
 
 
 @pytest.mark.parametrize("output", [*OUTPUTS, "out/a/", {"database": "out/a.duckdb", "table": "t"}], ids=str)
@@ -217,7 +217,12 @@ def test_against_pairs_the_rows_by_key(colours, scores, cli, fixed, broken, bett
     assert (against["rows"], against["better"]) == (len(ours) - 5, better)
     assert against["p_value"] == pytest.approx(0.5488 if better == "unclear" else 0.0129, abs=1e-4)
     assert (against["interval"][0] < 0 < against["interval"][1]) == (better == "unclear")
-    assert "better" in cli("eval", colours.file, "--against", other).stdout.splitlines()[-1]
+    *_, line, _, verdict = cli("eval", colours.file, "--against", other).stdout.splitlines()
+    ahead = "other" if fixed > broken else "this"
+    assert f"{ahead} job {abs(against['difference']):.3f}" in " ".join(line.split())
+    assert verdict.startswith(
+        {"this": "This job is", "other": "The other job is", "unclear": "Neither"}[better]
+    )
 
 
 def test_against_takes_another_output_and_refuses_rows_that_do_not_pair(colours, scores, cli):

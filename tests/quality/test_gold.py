@@ -1,5 +1,8 @@
 """Gold as people have it: in other types and spellings, and in tables that changed after the run."""
 
+from datetime import datetime, time
+from decimal import Decimal
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -167,3 +170,50 @@ def test_a_gold_column_of_the_input_wins_over_a_bare_one_of_the_output(project):
     project.rows(["a", "b"], said=["old", "old"], gold_said=["a", "b"]).run()
     field = scored(project).fields["llm_said"]
     assert (field.gold_column, field.accuracy) == ("gold_said", 1)
+
+
+@pytest.mark.parametrize(
+    ("schema", "gold", "right", "wrong"),
+    [
+        (TEXT, Decimal("12.50"), "12.5", "12.51"),
+        (TEXT, Decimal("3.00"), "3", "three"),
+        (TEXT, True, "True", "no"),
+        (TEXT, time(9, 30), "9:30", "9:31"),
+        (TEXT, datetime(2026, 2, 1), "2026-02-01", "2026-02-02"),
+        (TEXT | {"format": "time"}, "9:30", "09:30:00Z", "21:30:00Z"),
+        (TEXT | {"format": "date"}, "1 Feb 2026", "2026-02-01", "2026-01-02"),
+        (NUMBER | {"x-arrow": "decimal(38,20)"}, "1.50", 1.5, 1.51),
+        ({"enum": ["coffee shop", "pub"]}, "Coffee Shop ", "coffee shop", "pub"),
+        (obj(full_name=TEXT), {"Full Name": "Al"}, {"full_name": "Al"}, {"full_name": "Bo"}),
+        (obj(price=TEXT), {"PRICE": Decimal("1.50")}, {"price": "1.5"}, {"price": "15"}),
+        ({"type": "object"}, '{"b": 1.0, "a": 2}', {"a": 2, "b": 1}, {"a": 1, "b": 2}),
+    ],
+)
+@pytest.mark.parametrize("output", ["out/a.parquet", "out/a.csv"])
+def test_gold_of_another_type_or_spelling_equals_the_right_answer(
+    project, output, schema, gold, right, wrong
+):
+    project.job(schema=obj(x=schema), output=output).rows(["a", "b"], gold_x=[gold] * 2)
+    project.run(says({"a": {"x": right}, "b": {"x": wrong}}))
+    result = scored(project)
+    assert (result.correct, result.cells, result.notes) == (1, 2, [])
+
+
+@pytest.mark.parametrize("output", ["out/a.parquet", "out/a.csv"])
+@pytest.mark.parametrize("column", ["gold_facts", "truth"])
+def test_a_questions_gold_may_be_one_record(project, output, column):
+    questions = {"facts": {"prompt": "Facts?", "schema": obj(n=NUMBER, name=TEXT)}}
+    gold = {column: [{"N": 1, "name": "Al"}, {"N": 2, "name": "Al"}]}
+    project.job(schema=None, questions=questions, output=output).rows(["a", "b"], **gold)
+    project.run(lambda prompt: '{"n": 1, "name": "Al"}')
+    result = scored(project, columns={"facts": "truth"} if column == "truth" else {})
+    assert {name: each.accuracy for name, each in result.fields.items()} == {"facts.n": 0.5, "facts.name": 1}
+
+
+def test_the_text_null_is_null_in_gold_and_not_in_an_answer(project):
+    project.job(schema=obj(x={"type": ["string", "null"]}))
+    write_output(project, x=[None, "null", "a"], gold_x=["null", "null", "a"])
+    result = scored(project)
+    assert (result.correct, result.precision) == (2, 0.5)
+    [note] = result.notes
+    assert note.startswith("All the gold is NULL in 2 of 3 rows")

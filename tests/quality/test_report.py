@@ -123,3 +123,12 @@ def test_rows_that_all_failed_are_not_said_to_agree_with_their_gold(project, sec
 def test_histogram_labels_of_years_and_long_integers(project, section, first, label):
     write_output(project.job(schema=obj(n={"type": "integer"})), n=range(first, first + 30))
     assert label in section("fields")
+
+
+def test_it_shows_the_baseline_f1_warnings_and_the_labels_left_out(project, section):
+    project.job(schema=obj(day={"type": ["string", "null"]}))
+    gold, source = ["<b>"] * 3 + [None] * 8, ["label"] + ["model"] * 10
+    write_output(project, day=["<b>", "x"] + [None] * 9, gold_day=gold, _source=source)
+    text = section("eval")
+    assert "Baseline Precision Recall F1 Cells day 80.0% 49.0–94.3 80.0% 0.00 0.00 0.00 10" in text
+    assert "no better than the baseline" in text and "Left out 1 row whose" in text

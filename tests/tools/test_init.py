@@ -6,7 +6,11 @@ from pathlib import Path
 
 import duckdb
 import jsonschema
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import xlsxwriter
+import yaml
 
 from batchgen.job.file import load_job
 from batchgen.pipeline.progress import Options
@@ -52,22 +56,117 @@ def test_gold_columns_become_typed_fields_and_stay_out_of_the_prompt(init, cli):
         "gold_count": range(0, 600, 100),
         "gold_price": [1.5, 2] * 3,
         "gold_day": ["2026-01-31"] * 6,
+        "gold_at": ["2026-01-31 09:30:00"] * 6,
         "gold_tags": ['["x", "y"]', "[]"] * 3,
         "gold_name": list("abcdef"),
     }
     job, prompts = init(write_csv("in.csv", shop_id=[1] * 6, ticket_id=range(6), text=TEXTS, **gold))
     assert (job.key, prompts, job.output.path) == ("ticket_id", TEXTS, "out/in.csv")
     assert job.schema_["properties"] == {
-        "mood": {"enum": ["007", "a: b", "no"]},
+        "mood": {"enum": ["007", "a: b", "no", None]},
         "good": {"type": "boolean"},
         "stars": {"enum": [1, 2]},
         "count": {"type": "integer"},
         "price": {"type": "number"},
         "day": {"type": "string", "format": "date"},
+        "at": {"type": "string", "format": "date-time"},
         "tags": {"type": "array", "items": {"enum": ["x", "y"]}, "maxItems": 2, "uniqueItems": True},
         "name": {"type": "string", "maxLength": 60},
     }
-    assert len(cli("eval", "job.yaml", "--json").json["fields"]) == 8
+    assert len(cli("eval", "job.yaml", "--json").json["fields"]) == 9
+
+
+def test_gold_with_nulls_gives_fields_that_may_be_null_and_eval_scores_every_row(init, cli):
+    gold = {"gold_city": ["Paris", "", "Rome", "", "", ""], "gold_n": ["", "", 3, "null", "", ""]}
+    job, _ = init(write_csv("in.csv", text=TEXTS, **gold))
+    assert job.schema_["properties"] == {
+        "city": {"enum": ["Paris", "Rome", None]},
+        "n": {"type": ["integer", "null"]},
+    }
+    assert "# null in 4 of 6 rows" in Path("job.yaml").read_text()
+    assert cli("eval", "job.yaml", "--json").json["cells"] == 12
+    assert "may be null: city, n." in cli("init", "in.csv", "--force").stdout
+
+
+@pytest.mark.parametrize(
+    ("texts", "gold"),
+    [([*TEXTS[:4], ""], ["a", "B", "b", "b", ""]), (TEXTS * 10, ["a", "b"] * 3 + [""] * 54)],
+)
+def test_rows_that_have_no_text_or_are_not_labelled_yet_make_no_field_null(init, texts, gold):
+    job, _ = init(write_csv("in.csv", text=texts, gold_kind=gold))
+    assert job.schema_["properties"] == {"kind": {"enum": ["a", "b"]}}
+
+
+@pytest.mark.parametrize("form", ["parquet", "json", "python"])
+def test_a_list_of_records_keeps_its_shape(init, cli, form):
+    items = [[{"name": f"thing {n}", "count": 100 + n, "note": None if n else "x"}] for n in range(5)] + [[]]
+    if form == "parquet":
+        pq.write_table(pa.table({"text": TEXTS, "gold_items": items}), name := "in.parquet")
+    else:
+        items[1] = [{"Name": "thing 1", "count": 101}]
+        name = write_csv("in.csv", text=TEXTS, gold_items=map(json.dumps if form == "json" else str, items))
+    job, _ = init(name)
+    assert job.schema_["properties"]["items"]["items"] == {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 60},
+            "count": {"type": "integer"},
+            "note": {"type": ["string", "null"], "maxLength": 60},
+        },
+        "required": ["name", "count", "note"],
+    }
+    assert cli("eval", "job.yaml", "--json").json["notes"] == []
+
+
+@pytest.mark.parametrize(("column", "prefix"), [("gold_kind", {}), ("label", {"prefix": ""})])
+def test_gold_is_offered_as_labels(init, cli, column, prefix):
+    write_csv("in.csv", text=TEXTS, **{column: ["a", "b"] * 3})
+    assert "`labels`" in cli("init", "in.csv").stdout
+    [offered] = re.findall(r"(?m)^# labels: (.*)", Path("job.yaml").read_text())
+    assert yaml.safe_load(offered) == {"input": "in.csv", "nearest": 8} | prefix
+    assert "labels" not in cli("init", write_csv("in.csv", text=TEXTS), "--force").stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("1\tcafé one two\n", ["--format", "tsv", "--no-header"]),
+        ("1|café one two\n", ["--format=csv", "--no-header", "--delimiter=|", "--names=id, text"]),
+        ("A title\ntext\ncafé one two\n", ["--format=csv", "--skip=1", "--encoding=utf-8"]),
+        ('{"a": [{"n": 1}], "b": [{"text": "café one two"}]}', ["--format=json", "--records=b"]),
+        ("text,n\ncafé one two\n", ["--set=input.format=csv", "--set=input.pad_rows=true"]),
+    ],
+)
+def test_the_inputs_options_go_into_the_job(init, content, options):
+    Path("in.dat").write_text(content, encoding="utf-8")
+    assert init("in.dat", *options)[1] == ["café one two"]
+
+
+@pytest.mark.parametrize("sheet", ["2", "Notes"])
+def test_a_sheet_by_name_or_number(init, sheet):
+    with xlsxwriter.Workbook("in.xlsx") as book:
+        book.add_worksheet("Cover").write_column(0, 0, ["title", "not this one"])
+        book.add_worksheet("Notes").write_column(0, 0, ["text", TEXTS[0]])
+    assert init("in.xlsx", "--sheet", sheet)[1] == TEXTS[:1]
+
+
+def test_a_query_with_or_without_a_database(init, cli):
+    write_csv("in.csv", text=TEXTS)
+    query = "SELECT text -- the only one\nFROM 'in.csv' WHERE text LIKE '%' || $end"
+    assert init(f"--query={query}", "--param", "end=3")[1] == [TEXTS[3]]
+    with duckdb.connect("shop.duckdb") as db:
+        db.sql("CREATE TABLE a AS SELECT 'a note to read' AS note; CREATE TABLE b (n INT)")
+    assert init("shop.duckdb", "--query", "FROM a", "--job", "jobs/a.yaml")[1] == ["a note to read"]
+    for arguments, message in [
+        (["--query", "FROM 'in.csv'", "--job", "jobs/b.yaml"], "start from the job's folder"),
+        (["in.csv", "--query", "FROM a"], "FROM 'in.csv'"),
+        (["shop.duckdb", "--query", "FROM a", "--table", "a"], "exclude each other"),
+        (["--query", "SELECT 1", "--no-header"], "`header` is for files"),
+        (["in.csv", "--format", "cvs"], "command line: input.format"),
+        (["in.csv", "--set", "seed=1"], "a key of the input"),
+        ([], "or give --query"),
+    ]:
+        assert message in cli("init", *arguments, "--force", exit_code=2).stderr
 
 
 def test_a_label_column_is_predicted_and_scored(init, cli):
@@ -96,10 +195,10 @@ def test_a_table_without_ordinary_text_still_gets_a_job(init, columns):
 
 
 def test_the_commented_example_is_valid(init, cli):
-    init(write_csv("in.csv", text=TEXTS[:1], gold_day=["2026-01-31"]))
+    init(write_csv("in.csv", text=TEXTS[:2], gold_day=["2026-01-31", ""], gold_at=['{"n": 1}', ""]))
     file = Path("job.yaml")
     file.write_text(re.sub(r"(?m)^# (examples:|  )", r"\1", file.read_text()))
-    assert '{"day": "2026-01-31"}' in cli("preview", file, "--no-answers").stdout
+    assert '{"day": "2026-01-31", "at": {"n": 1}}' in cli("preview", file, "--no-answers").stdout
 
 
 def test_paths_are_relative_to_the_job(init):

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 MOST_FIELDS = 60
 _CONFUSIONS = 8
+_WARNINGS = 8
 _LONGEST_NAME = 80
 
 
@@ -135,6 +136,7 @@ def _render(figures: dict[str, Any]) -> str:
         style=Markup((folder / "page.css").read_text("utf-8")),
         version=__version__,
         most_fields=MOST_FIELDS,
+        most_warnings=_WARNINGS,
         longest_cell=rows.LONGEST_CELL,
     )
 
