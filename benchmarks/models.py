@@ -6,6 +6,7 @@ from pathlib import Path
 from batchgen.job.file import load_job
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
 
 REVISIONS = {
@@ -13,7 +14,7 @@ REVISIONS = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
     GPT2: "607a30d783dfa663caf39e06633721c8d4cfcd7e",
-    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    EMBEDDER: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
 }
 
 

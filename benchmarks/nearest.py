@@ -18,14 +18,11 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow.compute as pc
 
-from batchgen.job.spec import Job
 from batchgen.learning.embedder import LENGTH
 from batchgen.learning.nearest import Search
 from benchmarks.measure import accuracy, run_job
-from benchmarks.models import REVISIONS
+from benchmarks.models import EMBEDDER, REVISIONS
 from benchmarks.workloads import job_and_rows
-
-EMBEDDER = Job.model_fields["embedder"].default
 
 
 def measure(job: Path, rows: int | None, settings: list[str], folder: Path) -> dict[str, object]:

@@ -4,6 +4,7 @@ from datetime import date
 from functools import partial
 
 import duckdb
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -161,6 +162,18 @@ def test_wrong_labels_are_named_with_their_rows_before_the_model_runs(project, t
     with pytest.raises(JobError, match=message):
         label(project.rows(["a"]).job(schema=VENUE), text).run()
     assert not project.engine.starts
+
+
+def test_corrections_can_be_typed_into_a_copy_of_a_workbook(project):
+    project.rows(["a", "b", "007"]).job(schema=VENUE, output="out/answers.xlsx").run(venue)
+    book = openpyxl.load_workbook(project.folder / "out/answers.xlsx")
+    sheet, first = book.active, book.active.max_column + 1
+    for row, cells_typed in {1: ["gold_near", "gold_seats"], 2: ["Inn", None], 4: [None, 12]}.items():
+        for column, value in enumerate(cells_typed, first):
+            sheet.cell(row, column, value)
+    book.save(project.folder / "fixed.xlsx")
+    assert project.job(labels="fixed.xlsx", output="out/answers.parquet").run(venue).generated == 0
+    assert cells(project, "near", "seats") == [("Inn", 1), ("mill", 1), ("mill", 12)]
 
 
 def test_the_output_cannot_be_its_own_labels(project):

@@ -17,6 +17,8 @@ from batchgen.pipeline.progress import Options
 from batchgen.pipeline.runner import run_job
 from batchgen.text.yamlfile import read_yaml
 from batchgen.tools.starter import choose_model
+from benchmarks.models import EMBEDDER, REVISIONS
+from tests.support.embedder import WordEmbedder
 from tests.support.jobs import ROOT
 from tests.support.scripted import Replier, last_user_turn
 
@@ -237,16 +239,24 @@ def test_the_first_job_page_works_as_it_is_written(tmp_path, smol, cli, monkeypa
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs", ignore=shutil.ignore_patterns("out"))
     monkeypatch.chdir(tmp_path)
     lines = re.findall(r"^batchgen ([^#\n]+)", (ROOT / "docs/first-job.md").read_text(), re.MULTILINE)
-    assert len(lines) == 8
-    printed = [
-        cli(*line.split(), f"--model={smol}" if "init" in line else f"--set=model={smol}") for line in lines
-    ]
-    assert "62 of the 63 rows" in printed[4].stdout and "Against" in printed[7].stdout
+    assert len(lines) == 9
+    pinned = f"--set=model={smol}", f"--set=embedder={EMBEDDER}@{REVISIONS[EMBEDDER]}"
+    for name in ("tickets.csv", "ticket_labels/last_month.csv"):  # every row would add a minute to the tests
+        file = tmp_path / "jobs/data" / name
+        file.write_text("".join(file.read_text().splitlines(keepends=True)[:21]))
+    printed = [cli(*line.split(), *([f"--model={smol}"] if "init" in line else pinned)) for line in lines]
+    assert "20 of the 20 rows" in printed[4].stdout and "Nothing needed the model" in printed[6].stderr
+    assert "This job is better" in printed[8].stdout
     assert len(list(tmp_path.rglob("*.report.html"))) == 1
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
-def test_each_ready_job_plans(file, tiny_model, tmp_path, cli):
-    changes = f"--set=model={tiny_model}", f"--output={tmp_path / 'out.parquet'}"
+def test_each_ready_job_plans(file, tiny_model, tmp_path, cli, monkeypatch):
+    embedder = WordEmbedder(monkeypatch, tmp_path / "embedder").name
+    changes = (
+        f"--set=model={tiny_model}",
+        f"--set=embedder={embedder}",
+        f"--output={tmp_path / 'out.parquet'}",
+    )
     plan = cli("plan", file, *changes, "--json").json
     assert plan["distinct_prompts"] and not plan["too_long"]
