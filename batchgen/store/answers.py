@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.errors import BatchgenError, JobError
-from batchgen.io.batches import bounded, conform
+from batchgen.io.batches import bounded
 from batchgen.io.disk import TEMPORARY_SUFFIX, read_json, sync, write_json, writing
 from batchgen.io.locks import exclusive, private_folder, try_lock
 from batchgen.store.keys import Keys, as_keys
@@ -115,7 +115,7 @@ class AnswerStore:
 
         def find(segments: Sequence[Segment]) -> list[dict[str, Any]]:
             batches = (batch for index in self._index(segments) for batch in index.rows(wanted))
-            return [row for batch in batches for row in conform(batch, SCHEMA).to_pylist()]
+            return [row for batch in batches for row in batch.to_pylist()]
 
         found = {}
         for row in sorted(self.read(find), key=lambda row: row["written"]):
