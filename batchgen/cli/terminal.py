@@ -7,10 +7,13 @@ import logging
 import os
 import signal
 import sys
+import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import click
@@ -50,15 +53,16 @@ class Terminal:
             click.echo(json.dumps(values, default=str) if self.as_json else printable(text or ""))
 
     def raise_if_stopped(self) -> None:
-        """Python drops an exception that is raised in a finalizer, so long work asks again."""
+        """A library may swallow the exception, so long work asks again."""
         if self._signals:
             raise Stopped
 
     @contextmanager
     def session(self) -> Iterator[None]:
         handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
-        thresholds = gc.get_threshold()
+        thresholds, hook = gc.get_threshold(), sys.unraisablehook
         try:
+            sys.unraisablehook = self._dropped
             gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             atexit.register(_skip_last_collection)
             for number, previous in handlers.items():
@@ -71,16 +75,28 @@ class Terminal:
             self._fail(error)
         finally:
             gc.set_threshold(*thresholds)
+            sys.unraisablehook = hook
             for number, previous in handlers.items():
                 signal.signal(number, previous)
         if self.exit_code:
             sys.exit(self.exit_code)
 
-    def _stop(self, number: int, frame: object) -> None:
+    def _stop(self, number: int, frame: FrameType | None) -> None:
+        callers = (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame))
+        if any(name.startswith("ExtensionFileLoader.") for name in callers):
+            _send_again(number)  # a native library that is starting may abort at an exception
+            return
         self._signals.append(number)
         # A repeat must not cut the saving short, unless someone at the keyboard insists.
         if len(self._signals) == 1 or self._signals.count(signal.SIGINT) > 2:
             raise Stopped
+
+    def _dropped(self, unraisable: Any) -> None:
+        """Python drops an exception that is raised in a finalizer."""
+        if isinstance(unraisable.exc_value, Stopped):
+            _send_again(self._signals.pop())
+        else:
+            sys.__unraisablehook__(unraisable)
 
     def _fail(self, error: BaseException) -> None:
         unexpected = False
@@ -99,6 +115,12 @@ class Terminal:
             level, "%s", message, exc_info=error if unexpected or os.environ.get("BATCHGEN_DEBUG") else None
         )
         self.result({**self.partial(), "exit_code": self.exit_code, "error": message})
+
+
+def _send_again(number: int) -> None:
+    timer = threading.Timer(0.005, os.kill, (os.getpid(), number))
+    timer.daemon = True
+    timer.start()
 
 
 def _skip_last_collection() -> None:
