@@ -37,10 +37,8 @@ class Engines:
 
         with self._lock:
             loader.use_threads(settings)
-            keys = [
-                (each.identity, precision, settings.device, settings.kernels, settings.tensor_parallel)
-                for each in models
-            ]
+            how = precision, settings.device, settings.kernels, settings.tensor_parallel
+            keys = [(each.identity, each.stamps, *how) for each in models]
             self._loaded = {
                 key: built
                 for key, built in self._loaded.items()
@@ -49,7 +47,9 @@ class Engines:
             for key, each in zip(keys, models, strict=True):
                 if key not in self._loaded:  # a draft model is small, and needs no shards
                     own = settings if each is model else settings.model_copy(update={"tensor_parallel": 1})
-                    self._loaded[key] = loader.load_model(each.source, own, precision)
+                    with each.unchanged():
+                        built = loader.load_model(each.source, own, precision)
+                    self._loaded[key] = built
             target, *draft = (self._loaded[key] for key in keys)
             return loader.start_engine(target, settings, demand, *draft)
 

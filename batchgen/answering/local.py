@@ -60,6 +60,8 @@ class LocalAnswerer:
         usage, totals = self._usage, self._engine.totals
         before = replace(totals)
         finished = [self._finish(completion) for completion in self._engine.step()]
+        for model in {each.prompt.question.model for each in finished}:
+            model.check_not_overwritten()
         usage.computed_tokens += totals.computed_tokens - before.computed_tokens
         usage.drafted_tokens += totals.drafted_tokens - before.drafted_tokens
         usage.accepted_tokens += totals.accepted_tokens - before.accepted_tokens

@@ -9,6 +9,7 @@ from batchgen.errors import BatchgenError
 from batchgen.io.disk import remove, temporary_beside
 from batchgen.job.locations import user_cache
 from batchgen.model.checkpoint import cached_digest
+from batchgen.model.stamps import ModelChanged
 
 CHUNK_BYTES = 32 << 20
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".py")
@@ -28,10 +29,13 @@ class Folder:
 
     def chunks(self) -> Iterator[tuple[str, bytes]]:
         for name, _ in self.files:
-            with (self.path / name).open("rb") as file:
-                yield name, file.read(CHUNK_BYTES)  # even an empty one must arrive
-                while data := file.read(CHUNK_BYTES):
-                    yield name, data
+            try:
+                with (self.path / name).open("rb") as file:
+                    yield name, file.read(CHUNK_BYTES)  # even an empty one must arrive
+                    while data := file.read(CHUNK_BYTES):
+                        yield name, data
+            except FileNotFoundError:
+                raise ModelChanged(self.path / name) from None
 
     def find(self) -> Path | None:
         """Where this machine has the same files: at the same path, or from an earlier run."""

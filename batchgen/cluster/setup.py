@@ -13,6 +13,7 @@ from batchgen.errors import JobError
 from batchgen.grammar import load_format
 from batchgen.job.spec import Job, ModelSpec, QuestionSpec
 from batchgen.model.language_model import LanguageModel, find_model
+from batchgen.model.stamps import ModelChanged
 from batchgen.prompts.chat import Preamble
 from batchgen.questions.priors import Priors
 from batchgen.questions.question import Question
@@ -63,11 +64,13 @@ class WorkerSetup:
             pins["adapter"] = f"{model.adapter.name}@{model.adapter.commit}"
         names = filter(None, (job.model.name, job.model.adapter, job.engine.draft_model))
         paths = {name: job.base / Path(name).expanduser() for name in names}
+        with model.unchanged():
+            folders = {name: Folder.of(path) for name, path in paths.items() if path.is_dir()}
         return cls(
             __version__,
             job.model.model_copy(update=pins),
             model.today,
-            {name: Folder.of(path) for name, path in paths.items() if path.is_dir()},
+            folders,
             job.engine,
             demand,
             start_engine,
@@ -86,4 +89,8 @@ class WorkerSetup:
 
     def here(self, name: str) -> str:
         """What this machine calls a model of the job's."""
-        return str(self.folders[name].find()) if name in self.folders else name
+        if name not in self.folders:
+            return name
+        if (path := self.folders[name].find()) is None:
+            raise ModelChanged(self.folders[name].path)
+        return str(path)

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from batchgen.errors import BatchgenError, JobError
 from batchgen.io.disk import replacing
 from batchgen.job.locations import user_cache
 from batchgen.job.spec import ModelSpec
+from batchgen.model.stamps import Stamps
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ CODE_FILES = ("*.py",)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
+_MODEL_FILES = (*SMALL_FILES, *OLDER_TOKENIZER_FILES, *CODE_FILES, "*.safetensors")
 HUB_CHECK_SECONDS = 1.5
 
 _FORMAT_ADVICE = "Name a model in the transformers format, with safetensors weights; GGUF is not read."
@@ -42,7 +44,7 @@ class Note:
         self._path = user_cache() / kind / hashlib.sha256(os.fsencode(subject)).hexdigest()
 
     def read(self) -> str:
-        with suppress(OSError):
+        with suppress(OSError, UnicodeDecodeError):
             return self._path.read_text("utf-8")
         return ""
 
@@ -57,14 +59,19 @@ class Checkpoint:
     folder: Path
     commit: str | None  # None for a folder of the user's
     is_adapter: bool = False
+    stamps: Stamps = field(default_factory=Stamps)  # none for a commit, whose files never change
+    _texts: dict[str, str | None] = field(default_factory=dict, compare=False, repr=False)
 
     def text(self, file: str) -> str | None:
-        try:
-            return (self.folder / file).read_text(encoding="utf-8-sig")
-        except FileNotFoundError:
-            return None
-        except (OSError, UnicodeDecodeError) as error:
-            raise JobError(f"cannot read {self.folder / file}: {error}") from error
+        """Each file is read once, so that the text in use is the text in the identity."""
+        if file not in self._texts:
+            try:
+                self._texts[file] = (self.folder / file).read_text(encoding="utf-8-sig")
+            except FileNotFoundError:
+                self._texts[file] = None
+            except (OSError, UnicodeDecodeError) as error:
+                raise JobError(f"cannot read {self.folder / file}: {error}") from error
+        return self._texts[file]
 
     def json(self, file: str) -> dict[str, Any]:
         try:
@@ -79,11 +86,12 @@ class Checkpoint:
         """Changes whenever the weights, tokenizer, chat template or code do, and not when a folder moves."""
         if self.commit:
             return f"{self.name}@{self.commit}"
-        small = [self.text(file) for file in SMALL_FILES]
-        # Beside a tokenizer.json the older files are not read, and another program may download them any day.
-        older = () if self.text("tokenizer.json") else OLDER_TOKENIZER_FILES
-        others = [file for name in (*older, *CODE_FILES) for file in sorted(self.folder.glob(name))]
-        digests = [cached_digest(file) for file in (*self.weight_files(), *others)]
+        with self.stamps.unchanged():
+            small = [self.text(file) for file in SMALL_FILES]
+            # Beside a tokenizer.json the older files are not read, and another program may download them.
+            older = () if self.text("tokenizer.json") else OLDER_TOKENIZER_FILES
+            others = [file for name in (*older, *CODE_FILES) for file in sorted(self.folder.glob(name))]
+            digests = [cached_digest(file) for file in (*self.weight_files(), *others)]
         return hashlib.sha256(json.dumps([small, digests]).encode()).hexdigest()
 
     def fetch(self, patterns: Sequence[str]) -> None:
@@ -139,7 +147,7 @@ def find_adapter(name: str, base: Path, pinned: str | None = None) -> Checkpoint
 def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
     folder = base / Path(name).expanduser()
     if folder.is_dir():
-        return Checkpoint(name, folder, None)
+        return Checkpoint(name, folder, None, stamps=Stamps.of(folder, _MODEL_FILES))
     if folder.is_file():
         raise JobError(f"{folder} is a file, and a model is a folder. {_FORMAT_ADVICE}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:

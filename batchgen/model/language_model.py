@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property, lru_cache
@@ -14,6 +16,7 @@ from batchgen.engine.models.refusals import refuse_unmergeable
 from batchgen.grammar import Vocabulary
 from batchgen.job.spec import ModelSpec
 from batchgen.model.checkpoint import ADAPTER_CONFIG, CODE_FILES, Checkpoint, find_adapter, find_checkpoint
+from batchgen.model.stamps import Stamps
 from batchgen.model.tokenizer_files import tokenizer_definition
 from batchgen.prompts.chat import after_answer
 from batchgen.prompts.tokenizer import PromptTokenizer
@@ -33,17 +36,31 @@ class LanguageModel:
     @cached_property
     def _texts(self) -> Checkpoint:
         """An adapter that was saved with a tokenizer was trained with it, and with its chat template."""
-        return self.adapter if self.adapter and self.adapter.has("tokenizer.json") else self.checkpoint
+        return self.adapter if self.adapter and self.adapter.text("tokenizer.json") else self.checkpoint
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         return self._texts.json("special_tokens_map.json") | self._texts.json("tokenizer_config.json")
 
     @property
+    def stamps(self) -> tuple[Stamps, Stamps]:
+        return self.checkpoint.stamps, self.adapter.stamps if self.adapter else Stamps()
+
+    @property
     def source(self) -> ModelSource:
         own = self.adapter
         adapter = AdapterSource(own.json(ADAPTER_CONFIG), own.weight_files) if own else None
         return ModelSource(self.config, self.checkpoint.folder, self.checkpoint.weight_files, adapter)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises ModelChanged unless the files that the block reads are those of `identity`."""
+        with self.stamps[0].unchanged(), self.stamps[1].unchanged():
+            yield
+
+    def check_not_overwritten(self) -> None:
+        for stamps in self.stamps:
+            stamps.check_not_overwritten()
 
     def load_tokenizer(self) -> Vocabulary:
         """For a caller that wants the time or the faults of loading it now, and not at its first use."""

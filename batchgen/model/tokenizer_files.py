@@ -6,6 +6,7 @@ from typing import Any
 
 from batchgen.errors import JobError
 from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint, Note
+from batchgen.model.stamps import ModelChanged
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -51,8 +52,11 @@ def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        with checkpoint.stamps.unchanged():
+            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
         definition: str = tokenizer.backend_tokenizer.to_str()
+    except ModelChanged:
+        raise
     except Exception as error:  # each format's reader has errors of its own
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise JobError(

@@ -146,4 +146,5 @@ class AnsweringThreads:
     def get(self, job: Job, model: LanguageModel, *, shared: bool) -> AnsweringThread:
         """An answer has the same key under any check, so a job that has one must not share a thread."""
         thread = AnsweringThread(job, model, self._start_engine)
-        return self._threads.setdefault((model.identity, job.model, job.engine), thread) if shared else thread
+        key = model.identity, model.stamps, job.model, job.engine
+        return self._threads.setdefault(key, thread) if shared else thread
