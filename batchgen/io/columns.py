@@ -9,7 +9,7 @@ def match_name(names: Sequence[str], name: str) -> str | None:
     """The one of `names` that `name` means, so that `review_text` finds "Review Text"; else None."""
     if name in names:
         return name
-    for simplify in (_caseless, _underscored, _letters):
+    for simplify in (_caseless, _underscored, loosest_name):
         wanted = simplify(name)
         if wanted and (found := [other for other in names if simplify(other) == wanted]):
             return found[0] if len(found) == 1 else None
@@ -51,5 +51,6 @@ def _underscored(name: str) -> str:
     return mark + "_".join(re.findall(r"[^\s_\-./:()\[\]?]+", _caseless(name)))
 
 
-def _letters(name: str) -> str:
+def loosest_name(name: str) -> str:
+    """The same for all the spellings that `match_name` takes for one another."""
     return re.sub(r"(?<=.)_", "", _underscored(name))

@@ -1,10 +1,11 @@
 """Locks that the operating system releases when their holder dies, and the spill folders they guard."""
 
+import fcntl
 import os
 import secrets
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -48,6 +49,39 @@ def _holder(card: Path) -> str:
     if holder is None:
         return "another batchgen process, which is just starting"
     return f"batchgen process {holder.get('pid')} on {holder.get('host')}, since {holder.get('since')}"
+
+
+@contextmanager
+def shared(path: Path, on_wait: Callable[[], None]) -> Iterator[None]:
+    """A lock that any number may hold, but not beside `unshared`. Where none can be had, it does without."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = _open(path, os.O_RDONLY, stack)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_wait()
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def unshared(path: Path, refusal: str) -> Iterator[None]:
+    """Holds the lock of `shared` alone, or raises Unfinished at once."""
+    with ExitStack() as stack:
+        with writing(path):
+            try:
+                fcntl.flock(_open(path, os.O_RDWR, stack), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Unfinished(refusal) from None
+        yield
+
+
+def _open(path: Path, access: int, stack: ExitStack) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, access | os.O_CREAT, 0o666)
+    stack.callback(os.close, descriptor)
+    return descriptor
 
 
 @contextmanager

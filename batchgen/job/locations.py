@@ -62,6 +62,11 @@ def state_folder(job: Job) -> Path | None:
         return job.base / Path(render_params(job.state, job.params)).expanduser()
 
 
+def known_state(job: Job) -> Path | None:
+    """The state of the job's runs, for one whose job may lack an input, an output or a parameter."""
+    return _state(job, job.output) if job.output else state_folder(job)
+
+
 def _state(job: Job, output: OutputSpec) -> Path:
     if named := state_folder(job):
         return named

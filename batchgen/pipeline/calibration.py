@@ -1,9 +1,14 @@
 """Estimates a job's priors once, on a seeded sample of its whole table, and keeps them in its state."""
 
+import json
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Annotated, Any, NotRequired
+
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from batchgen.answering.answerer import Answerer, Prompt, answer_all
 from batchgen.engine.settings import Demand
@@ -13,11 +18,12 @@ from batchgen.pipeline.answerers import open_answerer
 from batchgen.pipeline.progress import Progress
 from batchgen.prompts.cells import rows_of
 from batchgen.questions.checks import Row
-from batchgen.questions.fitting import Fitted
+from batchgen.questions.fitting import Fitted, Unfit
 from batchgen.questions.priors import LabelOdds, Priors, estimate_priors
 from batchgen.questions.prompter import Prompter
 from batchgen.questions.question import Question
 from batchgen.store.answers import AnswerStore
+from batchgen.store.segments import first_keys
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +32,41 @@ ROUNDS = 3  # correcting one token sends rows down other labels, whose later tok
 _FEW_ROWS = 32
 
 
-def calibrated(job: Job, prompters: Sequence[Prompter], store: AnswerStore) -> list[Prompter]:
-    """The same prompters, with the priors that the state holds for them."""
-    notes = [store.read_note(_note(job, each)) if each.question.needs_priors else None for each in prompters]
-    return [
-        replace(each, question=each.question.with_priors(note["priors"])) if note else each
-        for each, note in zip(prompters, notes, strict=True)
-    ]
+class _Note(TypedDict):
+    priors: dict[str, dict[str, Annotated[float, Field(ge=-1000, le=1000)]]]
+    settings: NotRequired[dict[str, Any]]
+
+
+def calibrated(
+    job: Job,
+    prompters: Sequence[Prompter],
+    store: AnswerStore,
+    table: Callable[[], Source] | None = None,
+    *,
+    adopt: bool = False,
+) -> list[Prompter]:
+    """The same prompters, with the priors that the state holds for them.
+
+    Release 0.1.0 named priors without the parameters in their prompt. `table` serves to show that such priors
+    are for today's, and `adopt` then stores them under their full name.
+    """
+
+    def with_stored(prompter: Prompter) -> Prompter:
+        name, released = _name(job, prompter), _name(job, prompter, full=False)
+        if note := store.read_note(name, _Note):
+            applies = all(getattr(job, key, None) == was for key, was in note.get("settings", {}).items())
+            return _with_priors(prompter, note) if applies else prompter
+        if not (note := store.read_note(released, _Note)):
+            return prompter
+        found = _with_priors(prompter, note)
+        if any(template.inserted for template in prompter.wording.templates):
+            if not (table and _answered_first(found, table(), store, store.note_written(released))):
+                return prompter
+            if adopt:
+                store.write_note(name, note)
+        return found
+
+    return [with_stored(each) if each.question.needs_priors else each for each in prompters]
 
 
 def store_priors(
@@ -46,9 +80,17 @@ def store_priors(
     with open_answerer(job, model, demand, summary, start, lambda: progress.enter("calibrating")) as answerer:
         for prompter in prompters:
             sample = prompter.prompts(list(_sample(source, prompter)))
-            if texts := sorted(outcome.text for outcome, _ in sample if isinstance(outcome, Fitted)):
+            outcomes = [outcome for outcome, _ in sample if outcome]
+            if texts := sorted(each.text for each in outcomes if isinstance(each, Fitted)):
                 priors = _estimate(prompter.question, texts, answerer, progress)
-                store.write_note(_note(job, prompter), {"rows": len(texts), "priors": priors})
+                note = {"rows": len(texts), "priors": priors, "settings": _decisive(job, outcomes)}
+                store.write_note(_name(job, prompter), note)
+
+
+def _decisive(job: Job, sample: Sequence[Fitted | Unfit]) -> dict[str, Any]:
+    """The job's keys that decided whether a row of the sample counts."""
+    long = any(each.cut if isinstance(each, Fitted) else each.kind == "too long" for each in sample)
+    return {"on_overflow": job.on_overflow} if long else {}
 
 
 def _estimate(question: Question, texts: Sequence[str], answerer: Answerer, progress: Progress) -> Priors:
@@ -86,7 +128,24 @@ def _sample(source: Source, prompter: Prompter) -> Iterator[Row]:
         start += batch.num_rows
 
 
-def _note(job: Job, prompter: Prompter) -> str:
+def _name(job: Job, prompter: Prompter, *, full: bool = True) -> str:
     """Priors belong to a prompt's wording too, which a question's own fingerprint leaves to each row."""
-    wording = (job.prompt, job.messages, prompter.question.spec.prompt, prompter.wording.description)
-    return "priors " + prompter.question.key(repr(wording)).hex()
+    wording = repr((job.prompt, job.messages, prompter.question.spec.prompt, prompter.wording.description))
+    if full:
+        wording += json.dumps([[each.inserted, each.orders] for each in prompter.wording.templates])
+    return "priors " + prompter.question.key(wording).hex()
+
+
+def _with_priors(prompter: Prompter, note: _Note) -> Prompter:
+    return replace(prompter, question=prompter.question.with_priors(note["priors"]))
+
+
+def _answered_first(prompter: Prompter, source: Source, store: AnswerStore, estimated: int) -> bool:
+    """Whether the run that estimated the priors had these prompts: its answers are the first to follow them.
+
+    A state that was copied has lost the time of the estimate, so its very first answers count too.
+    """
+    first = store.read(lambda segments: first_keys(segments, estimated) | first_keys(segments, 0))
+    rows = (row for batch in source.batches(prompter.wording.columns) for row in rows_of(batch))
+    texts = (each.text for each in map(prompter.prompt, rows) if isinstance(each, Fitted))
+    return any(prompter.question.key(text) in first for text in texts)

@@ -5,21 +5,71 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, NotRequired
 
 import psutil
+from pydantic import Field
+from typing_extensions import TypedDict
 
 from batchgen.errors import BatchgenError
 from batchgen.io.sinks.sink import Sink
 from batchgen.store.answers import AnswerStore
+from batchgen.store.notes import Real, Whole
 from batchgen.summary import Summary
 
 _COUNTS = ("rows", "ok", "truncated", "skipped", "errors")
 _KEPT_RUNS = 30
+
+
+class _Figures(TypedDict):
+    """Those of a summary that are read back."""
+
+    phase: str
+    kernels: str
+    precision: str | None
+    rows: Whole
+    ok: Whole
+    truncated: Whole
+    skipped: Whole
+    errors: Whole
+    generated: Whole
+    reused: Whole
+    prompt_tokens: Whole
+    shared_tokens: Whole
+    computed_tokens: Whole
+    output_tokens: Whole
+    forced_tokens: Whole
+    run_seconds: Real
+    by_label: NotRequired[Whole]
+
+
+class _Started(TypedDict):
+    id: str
+    work: str | None
+    fresh: bool
+    started: str
+    host: str
+    pid: Annotated[int, Field(gt=0, lt=1 << 31)]
+    birth: Real | None
+
+
+class _Ended(_Started):
+    ended: str
+    summary: _Figures
+    timeline: list[Annotated[list[Real], Field(min_length=3, max_length=3)]]
+    answers: NotRequired[Whole]
+    stamps: NotRequired[list[str | None] | None]
+
+
+class _Log(TypedDict):
+    runs: list[_Ended]
+
+
+Run = Mapping[str, Any]
 
 
 @dataclass
@@ -38,15 +88,16 @@ class History:
         self._note = "run " + hashlib.sha256(json.dumps(sink.name).encode()).hexdigest()[:16]
         self._log = self._note.replace("run", "runs", 1)
 
-    def last(self) -> dict[str, Any] | None:
-        return self._store.read_note(self._note)
+    def last(self) -> Run | None:
+        started = self._store.read_note(self._note, _Started)
+        return self._store.read_note(self._note, _Ended) if started and "summary" in started else started
 
-    def runs_behind(self, run_id: str | None) -> list[dict[str, Any]]:
+    def runs_behind(self, run_id: str | None) -> list[Run]:
         """The runs that generated what a run published: itself, and those that it took up from.
 
         Each has `started`, `summary` and `timeline`. The oldest comes first.
         """
-        chain: list[dict[str, Any]] = []
+        chain: list[Run] = []
         for run in reversed(self._runs()):
             if not chain:
                 chain += [run] if run_id and run.get("id") == run_id else []
@@ -61,33 +112,28 @@ class History:
         last = self.last()
         if last is None or "summary" in last:
             return False
-        return last.get("host") != socket.gethostname() or _birth(last.get("pid", 0)) == last.get("birth")
+        return bool(last["host"] != socket.gethostname() or _birth(last["pid"]) == last["birth"])
 
     @contextmanager
     def recording(self, stamp: str | None, summary: Summary, *, fresh: bool) -> Iterator[Record]:
         """Runs with one `stamp` have the same work to do."""
         record = Record()
         process = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
-        self._store.write_note(
-            self._note, {"id": record.id, "work": stamp, "fresh": fresh, "started": now(), **process}
-        )
+        started = {"id": record.id, "work": stamp, "fresh": fresh, "started": now(), **process}
+        self._store.write_note(self._note, started)
         try:
             yield record
         except BaseException:
             with suppress(BatchgenError):  # a full disk must not hide the error that it has just caused
-                self._end(summary, None, 0)
+                self._end(started, summary, None, 0)
             raise
         summary.phase = "done"
-        self._end(summary, stamp if record.repeatable else None, record.answers)
+        self._end(started, summary, stamp if record.repeatable else None, record.answers)
 
-    def _end(self, summary: Summary, stamp: str | None, answers: int) -> None:
+    def _end(self, started: Run, summary: Summary, stamp: str | None, answers: int) -> None:
         """With a `stamp`, a run with the same one may stop at once while the output stays as it is."""
         summary.stop_clock()
-        result = (self.last() or {}) | {
-            "ended": now(),
-            "summary": summary.as_dict(),
-            "timeline": summary.timeline,
-        }
+        result = {**started, "ended": now(), "summary": summary.as_dict(), "timeline": summary.timeline}
         stamps = [stamp, self._sink.stamp()] if stamp else None
         self._store.write_note(self._note, result | {"answers": answers, "stamps": stamps})
         if summary.generated or summary.phase in ("publishing", "done"):
@@ -98,27 +144,28 @@ class History:
     def recall(self, stamp: str | None, summary: Summary) -> bool:
         """Fills `summary` in from the last run, if that one's output is still the right one."""
         last, output = self.last(), self._sink.stamp()
-        if not (last and stamp and output) or last.get("stamps") != [stamp, output]:
+        if not (last and "summary" in last and stamp and output) or last.get("stamps") != [stamp, output]:
             return False
         for name in _COUNTS:
             setattr(summary, name, last["summary"][name])
         summary.by_label = last["summary"].get("by_label", 0)
-        summary.reused = last["answers"]
+        summary.reused = last.get("answers", 0)
         return True
 
-    def _runs(self) -> list[dict[str, Any]]:
-        return list((self._store.read_note(self._log) or {}).get("runs", []))
+    def _runs(self) -> list[Run]:
+        log = self._store.read_note(self._log, _Log)
+        return list(log["runs"]) if log else []
 
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _generated(run: dict[str, Any]) -> int:
+def _generated(run: Run) -> int:
     return int(run["summary"]["generated"])
 
 
-def _takes_up(later: dict[str, Any], earlier: dict[str, Any]) -> bool:
+def _takes_up(later: Run, earlier: Run) -> bool:
     if later.get("fresh") or later.get("work") != earlier.get("work"):
         return False
     # Where the input cannot be told unchanged, the counts are all there is to go by.

@@ -79,18 +79,15 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
     schema = rows.check()
     with job.blame("output"):
         sink.check(schema, rows.known())
-    with history.recording(stamp, summary, fresh=state.fresh) as record:
-        state.open_for_run()
+    with history.recording(stamp, summary, fresh=state.fresh) as record, state.open_for_run():
         rows.prepare(progress)
         progress.enter("planning")
         with state.until_published(), Worksheet(state.scratch) as sheet:
             planner = Planner(sheet, state, retry_errors=options.retry_errors, on_rows=progress.count_rows)
             schedule = rows.schedule(planner)
-            record.repeatable = answer_pending(job, model, schedule, state.store, progress)
-            record.answers = schedule.counts.keyed
-            progress.enter("publishing")
-            batches = _judged(rows, sheet.answers(state.store), progress)
-            sink.publish(schema, batches, _metadata(rows, record.id))
+            done = answer_pending(job, model, schedule, state.store, progress)
+            record.answers, record.repeatable = schedule.counts.keyed, done.repeatable
+            sink.publish(schema, _judged(rows, done.answers, progress), _metadata(rows, record.id))
         state.store.compact()
 
 

@@ -6,11 +6,18 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from typing_extensions import TypedDict
+
 from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.model.language_model import LanguageModel
 from batchgen.model.pinning import pin, pinned_model
 from batchgen.store.answers import AnswerStore
+from batchgen.store.notes import Whole
+
+
+class _Fresh(TypedDict):
+    since: Whole
 
 
 class State:
@@ -31,21 +38,26 @@ class State:
         self.embedder = Embedder(job, store, scratch if only_looks else None)
         self._job = job
         self._fresh_note = f"fresh {hashlib.sha256(destination.encode()).hexdigest()[:16]}"
-        self.since: int = (store.read_note(self._fresh_note) or {}).get("since", 0)
+        note = store.read_note(self._fresh_note, _Fresh)
+        self.since = note["since"] if note else 0
         self.fresh = fresh and not self.since
 
     @cached_property
     def model(self) -> LanguageModel:
         return pinned_model(self._job, None if self.fresh else self.store)
 
-    def open_for_run(self) -> None:
-        self.store.verify()
-        pin(self._job, self.store, self.model)
+    @contextmanager
+    def open_for_run(self) -> Iterator[None]:
+        with self.store.in_use():
+            self.store.verify()
+            pin(self._job, self.store, self.model)
+            yield
 
     @contextmanager
     def until_published(self) -> Iterator[None]:
         if self.fresh:
-            self.store.write_note(self._fresh_note, {"since": self.store.now()})
+            self.store.write_note(self._fresh_note, _Fresh(since=self.store.now()))
         yield
         if self.fresh or self.since:
             self.store.write_note(self._fresh_note, {})
+            self.store.drop_replaced()

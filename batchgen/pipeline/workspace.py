@@ -90,12 +90,15 @@ class Workspace:
         store, prompters = self.state.store, self.prompters  # binding them chooses the orders
         if self.tables.limit is None:  # a trial is often made on a stand-in for the real table
             self._orders.pin()
-        known = prompters if self.state.fresh else calibrated(self.job, prompters, store)
+        known = prompters if self.state.fresh else self.calibrated(adopt=True)
         if lacking := [each for each in known if each.question.needs_priors]:
             store_priors(self.job, lacking, self.tables.beyond_limit(), store, progress)
 
+    def calibrated(self, *, adopt: bool = False) -> list[Prompter]:
+        return calibrated(self.job, self.prompters, self.state.store, self.tables.beyond_limit, adopt=adopt)
+
     def schedule(self, planner: Planner) -> Schedule:
-        prompters = calibrated(self.job, self.prompters, self.state.store)
+        prompters = self.calibrated()
         return planner.schedule_table(self.tables.source, prompters, self.job.samples or 1)
 
     @contextmanager

@@ -59,6 +59,8 @@ class RowTemplate:
         calls.visit(tree)
         names = _variables(tree)
         self._constants: dict[str, Any] = {}
+        self.inserted: dict[str, str] = {}
+        """The parameters and the schema, as far as the template reads them, as JSON."""
         self._variables: dict[str, str] = {}  # variable -> column
         self._row_keys: dict[str, str] | None = None  # key of `row` -> column
 
@@ -70,8 +72,10 @@ class RowTemplate:
             elif name == "params" and (params or name not in table.names):
                 _check_params(keys, params)
                 self._constants[name] = for_template(params)
+                self.inserted[name] = to_json({k: params[k] for k in sorted(keys if only_keys else params)})
             elif name == "schema" and name not in table.names:
                 self._constants[name] = for_template(answer_schema)
+                self.inserted[name] = to_json(answer_schema)
             else:
                 self._variables[name] = column = find_column(table, name)
                 _check_fields(table.field(column), keys)
@@ -79,10 +83,12 @@ class RowTemplate:
 
         if not self.columns and (braced := set(re.findall(r"\{(\w+)\}", source)) & set(table.names)):
             raise JobError(f"a column needs two braces, as in {{{{ {min(braced)} }}}}.")
+        self.orders: list[list[str]] = []
+        """The labels of each `fields()`, as shown."""
         for text, lines in calls.found:
             parts = [Part(label, tuple(dict.fromkeys(self._columns_in(lines[label])))) for label in lines]
-            text.nodes = _labelled({label: lines[label] for label in arrange(parts)})
-        self.uses_fields = bool(calls.found)
+            self.orders.append(list(arrange(parts)))
+            text.nodes = _labelled({label: lines[label] for label in self.orders[-1]})
         printed = [node for output in tree.find_all(nodes.Output) for node in output.nodes]
         self.printed = tuple(dict.fromkeys(column for node in printed for column in self._columns_in(node)))
         """The columns, in the order in which they reach the prompt."""

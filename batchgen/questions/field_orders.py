@@ -3,14 +3,19 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
-from batchgen.errors import JobError
+from typing_extensions import TypedDict
+
+from batchgen.io.columns import loosest_name
 from batchgen.io.sources.source import Source
-from batchgen.job.locations import Locations, state_folder
+from batchgen.job.locations import known_state
 from batchgen.job.spec import Job
 from batchgen.prompts.ordering import Part, Sharing
 from batchgen.store.answers import AnswerStore
+
+
+class _Order(TypedDict):
+    order: list[str]
 
 
 class FieldOrders:
@@ -27,20 +32,19 @@ class FieldOrders:
     @classmethod
     def stored(cls, job: Job) -> "FieldOrders":
         """For a caller with no table to look at."""
-        folder = None
-        with suppress(JobError):  # such a caller's job may have no input or output, and so no state
-            folder = state_folder(job) or Locations.of(job).state
+        folder = known_state(job)
         return cls(AnswerStore(folder) if folder else None)
 
     def __call__(self, parts: Sequence[Part]) -> list[str]:
         """The labels, in the order to show them."""
         written = [part.label for part in parts]
-        note = "fields " + hashlib.sha256(json.dumps(sorted(written)).encode()).hexdigest()[:16]
+        note = _note([[part.label, *map(loosest_name, part.columns)] for part in parts])
         if note in self._chosen:
             return self._chosen[note]
-        known = self._store.read_note(note) if self._store and not self._fresh else None
-        if known and sorted(known.get("order", ())) == sorted(written):
-            return list(known["order"])
+        for name in (note, _note(sorted(written))):  # release 0.1.0 names an order by its labels alone
+            known = self._store.read_note(name, _Order) if self._store and not self._fresh else None
+            if known and sorted(known["order"]) == sorted(written):
+                return known["order"]
         if self._table is None or len(parts) < 2 or not (sharing := Sharing(self._table(), parts)).rows:
             return written
         self._chosen[note] = [written[index] for index in sharing.best()]
@@ -50,4 +54,8 @@ class FieldOrders:
         """Stores the orders that were chosen from the table."""
         if self._store:
             for note, order in self._chosen.items():
-                self._store.write_note(note, {"order": order})
+                self._store.write_note(note, _Order(order=order))
+
+
+def _note(subject: object) -> str:
+    return "fields " + hashlib.sha256(json.dumps(subject).encode()).hexdigest()[:16]

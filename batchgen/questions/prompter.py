@@ -25,9 +25,13 @@ class Wording:
     own: RowTemplate | None = None
     description: str = ""
 
+    @property
+    def templates(self) -> list[RowTemplate]:
+        return [template for template in (self.shared, self.own) if template]
+
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        used = [column for template in (self.shared, self.own) if template for column in template.columns]
+        used = [column for template in self.templates for column in template.columns]
         return tuple(dict.fromkeys([self.messages, *used] if self.messages else used))
 
     def render(self, row: Row) -> str:

@@ -4,8 +4,8 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,15 +16,17 @@ import pyarrow as pa
 
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.batches import bounded
-from batchgen.io.disk import TEMPORARY_SUFFIX, read_json, sync, write_json, writing
-from batchgen.io.locks import exclusive, private_folder, try_lock
+from batchgen.io.disk import TEMPORARY_SUFFIX, read_json, remove, sync, write_json, writing
+from batchgen.io.locks import exclusive, private_folder, shared, try_lock, unshared
 from batchgen.store.keys import Keys, as_keys
+from batchgen.store.notes import has_shape
 from batchgen.store.segments import (
     NOWHERE,
     SCHEMA,
     TRANSIENT,
     Segment,
     SegmentIndex,
+    Unusable,
     latest_places,
     list_segments,
     rewrite,
@@ -89,7 +91,9 @@ class AnswerStore:
         self.folder = folder.absolute()
         self._answers = self.folder / "answers"
         self._maintenance = self.folder / "maintenance.lock"
-        self._intact: dict[Segment, bool] = {}
+        self._use = self.folder / "use.lock"
+        self._unusable: dict[Segment, str | None] = {}  # with the reason, for those that are not damaged
+        self._reported: set[Segment] = set()
         self._indexes: dict[Segment, SegmentIndex] = {}
         self._check_format()
 
@@ -102,12 +106,16 @@ class AnswerStore:
             self._create()
             written = self.now()
             batches = bounded([as_batch(latest, written)])
-            self._intact[write_segment(self._answers, written, SCHEMA, batches)] = True
+            write_segment(self._answers, written, SCHEMA, batches)
 
     def now(self) -> int:
         """Later than all that is stored, even if the clock was set back."""
-        newest = max(segment_names(self._answers), default=None)
-        return max(time.time_ns(), Segment(self._answers / newest).written + 1 if newest else 0)
+        return max(time.time_ns(), self.newest() + 1)
+
+    def newest(self) -> int:
+        """No stored answer was written later."""
+        times = (Segment(Path(name)).written for name in segment_names(self._answers))
+        return max((written for written in times if written < 1 << 62), default=0)  # or it is no time at all
 
     def lookup(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:
         """The latest answer for each key that has one, transient failures included."""
@@ -126,68 +134,101 @@ class AnswerStore:
 
     def stats(self) -> StoreStats:
         def count(segments: Sequence[Segment]) -> StoreStats:
-            size = sum(segment.path.stat().st_size for segment in segments)
+            size = sum(segment.size for segment in segments)
             return StoreStats(len(stored_keys(segments)), len(segments), size)
 
         return self.read(count)
 
     def read(self, reader: Callable[[Sequence[Segment]], T]) -> T:
-        """Calls `reader` with the intact segments, and again if another process merged some away."""
+        """Calls `reader` with the usable segments, and again if one proves damaged or is merged away."""
         while True:
             segments: list[Segment] = []
             try:
-                segments = list_segments(self._answers)
-                return reader([segment for segment in segments if self._is_intact(segment)])
+                segments = [each for each in list_segments(self._answers) if each not in self._unusable]
+                return reader(segments)
+            except Unusable as found:
+                self._unusable[found.segment] = found.reason
+                self._examine(segments)  # so that many of them cost one new start, and not one each
             except Exception as error:
-                if not all(segment.path.exists() for segment in segments):
+                if not all(os.path.lexists(segment.path) for segment in segments):
                     continue
                 if isinstance(error, OSError | pa.ArrowException):
                     raise BatchgenError(f"Cannot read the answers in {self.folder}: {error}") from error
                 raise
 
     def verify(self) -> None:
-        """Moves damaged segments to `damaged/`, so that their rows are generated again."""
-        self._intact.clear()
-        self.read(len)
-        for segment in [segment for segment, intact in self._intact.items() if not intact]:
-            aside = self.folder / "damaged" / segment.path.name
-            with writing(aside), suppress(FileNotFoundError):
-                aside.parent.mkdir(exist_ok=True)
-                segment.path.replace(aside)
-                log.warning("A damaged file of answers was moved to %s. Its rows will be redone.", aside)
+        """Looks at every segment, and sets the damaged ones aside."""
+        self._unusable.clear()
+        self.read(self._examine)
+        self.set_aside()
+
+    def set_aside(self) -> None:
+        """Warns of the segments that were passed over so far, and moves the damaged ones to `damaged/`."""
+        for segment in self._unusable.keys() - self._reported:
+            self._reported.add(segment)
+            if reason := self._unusable[segment]:  # it may be another user's, and good for them
+                log.warning("Cannot read %s: %s. Its rows will be redone.", segment.path, reason)
+                continue
+            place = segment.path
+            with suppress(OSError):
+                (self.folder / "damaged").mkdir(exist_ok=True)
+                place = place.replace(self.folder / "damaged" / place.name)
+            log.warning("A file of answers is damaged, and its rows will be redone. It is kept as %s.", place)
 
     def compact(self) -> None:
         """Merges small segments, unless they are few or another process is at it."""
-        if len(segment_names(self._answers)) < MERGE_AT:
-            return
-        with try_lock(self._maintenance) as held, writing(self._answers):
-            if held:
-                self._remove_abandoned()
-                for group in self.read(_merge_groups):
-                    rewrite(group, np.sort(latest_places(group, stored_keys(group))))
+
+        def merge(segments: Sequence[Segment]) -> None:
+            for group in _merge_groups(segments):
+                rewrite(group, np.sort(latest_places(group, stored_keys(group))))
+
+        if len(segment_names(self._answers)) >= MERGE_AT:
+            with try_lock(self._maintenance) as held:
+                if held:
+                    self._maintain(merge)
 
     def retain(self, keys: Keys) -> None:
-        """Keeps only the latest answer for each of the sorted `keys`, and answers added meanwhile."""
-        if not segment_names(self._answers):
-            return
-        with exclusive(self._maintenance, f"The state {self.folder}"), writing(self._answers):
-            self._remove_abandoned()
-            segments, places = self.read(lambda segments: (segments, latest_places(segments, keys)))
-            places = np.sort(places[places != NOWHERE])
-            end = 0
-            for segment in segments:
-                start, end = end, end + segment.count()
-                first, last = np.searchsorted(places, [start, end])
-                if last - first < end - start:
-                    rewrite([segment], places[first:last] - start)
+        """Keeps only the latest answer for each of the sorted `keys`."""
+        if segment_names(self._answers):
+            with exclusive(self._maintenance, f"The state {self.folder}"):
+                self._maintain(lambda segments: _keep(segments, keys))
 
-    def read_note(self, name: str) -> dict[str, Any] | None:
-        return read_json(self._note(name))
+    def drop_replaced(self) -> None:
+        """So that damage to an answer cannot bring back the one that it replaced."""
+        with try_lock(self._maintenance) as held:
+            if held:
+                self._maintain(lambda segments: _keep(segments, stored_keys(segments)))
 
-    def write_note(self, name: str, value: dict[str, Any]) -> None:
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keeps `gc` from dropping answers during the block. It waits for one that is at work."""
+        return shared(
+            self._use, lambda: log.info("Waiting for `batchgen gc` to finish with %s.", self.folder)
+        )
+
+    def out_of_use(self) -> AbstractContextManager[None]:
+        """Raises Unfinished if anyone is using the store, and makes those who come wait for the block."""
+        return unshared(
+            self._use,
+            f"The state {self.folder} is in use by a run, `generate`, a SQL function or another `gc`, so "
+            "nothing was dropped. Run again when that has finished. Note that answers for other parameters "
+            "and other jobs count as unused, and would go.",
+        )
+
+    def read_note(self, name: str, shape: type[T]) -> T | None:
+        """`shape` is a TypedDict. A note of any other shape counts as absent."""
+        note = read_json(self._note(name))
+        return note if has_shape(note, shape) else None
+
+    def note_written(self, name: str) -> int:
+        """By its file's time, in nanoseconds since 1970. 0 when there is none."""
+        with suppress(OSError):
+            return self._note(name).stat().st_mtime_ns
+        return 0
+
+    def write_note(self, name: str, value: Mapping[str, Any]) -> None:
         with writing(self.folder):
             self._create()
-        write_json(self._note(name), value)
+        _write_over(self._note(name), value)
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -218,13 +259,27 @@ class AnswerStore:
     def _create(self) -> None:
         self._answers.mkdir(parents=True, exist_ok=True)
         if not self._check_format():
-            write_json(self.folder / "format.json", {"format": FORMAT, "batchgen": __version__})
+            _write_over(self.folder / "format.json", {"format": FORMAT, "batchgen": __version__})
             sync(self.folder.parent)
 
-    def _is_intact(self, segment: Segment) -> bool:
-        if segment not in self._intact:
-            self._intact[segment] = segment.is_intact()
-        return self._intact[segment]
+    def _examine(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            try:
+                with suppress(OSError):  # which the next reader meets too
+                    segment.open()
+            except Unusable as found:
+                self._unusable[segment] = found.reason
+
+    def _maintain(self, change: Callable[[Sequence[Segment]], None]) -> None:
+        """The caller holds the maintenance lock."""
+
+        def apply(segments: Sequence[Segment]) -> None:
+            with writing(self._answers):
+                self._remove_abandoned()
+                change(segments)
+
+        self.read(apply)
+        self.set_aside()
 
     def _index(self, segments: Sequence[Segment]) -> list[SegmentIndex]:
         indexes = {segment: self._indexes.get(segment) or SegmentIndex(segment) for segment in segments}
@@ -239,8 +294,24 @@ class AnswerStore:
                     path.unlink()
 
 
+def _write_over(path: Path, value: Mapping[str, Any]) -> None:
+    if not path.is_file():
+        remove(path)
+    write_json(path, value)
+
+
+def _keep(segments: Sequence[Segment], keys: Keys) -> None:
+    places = latest_places(segments, keys)
+    places, end = np.sort(places[places != NOWHERE]), 0
+    for segment in segments:
+        start, end = end, end + segment.count()
+        first, last = np.searchsorted(places, [start, end])
+        if last - first < end - start:
+            rewrite([segment], places[first:last] - start)
+
+
 def _merge_groups(segments: Sequence[Segment]) -> list[list[Segment]]:
-    small = [(s, size) for s in segments if (size := s.path.stat().st_size) < SMALL_BYTES]
+    small = [(s, size) for s in segments if (size := s.size) < SMALL_BYTES]
     if len(small) < MERGE_AT:
         return []
     groups: list[list[Segment]] = []

@@ -1,10 +1,13 @@
 """Segments: the immutable Parquet files that hold answers. docs/store-format.md describes them."""
 
+import errno
 import hashlib
 import os
 import re
 import secrets
+import stat
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +18,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from batchgen.io.batches import BATCH_BYTES, BATCH_ROWS, conform, gathered
-from batchgen.io.disk import commit, remove, temporary_beside
+from batchgen.io.disk import replacing
 from batchgen.store.keys import Keys, as_keys, distinct_keys, find
 
 TRANSIENT = "passing"  # the column's name in format 1
@@ -43,6 +46,14 @@ NOWHERE = -1
 _NAME = re.compile(r"\d{20}-[0-9a-f]{8}-[0-9a-f]{16}\.parquet")
 
 
+class Unusable(Exception):
+    """A segment that is damaged, or else that this process cannot read, for `reason`."""
+
+    def __init__(self, segment: "Segment", reason: str | None = None) -> None:
+        self.segment = segment
+        self.reason = reason
+
+
 @dataclass(frozen=True, order=True)
 class Segment:
     path: Path
@@ -52,15 +63,34 @@ class Segment:
         """No answer in the segment is later than this."""
         return int(self.path.name[:20])
 
-    def is_intact(self) -> bool:
-        return self.path.stem.endswith(_checksum(self.path))
+    @property
+    def size(self) -> int:
+        return self.path.lstat().st_size
 
     def open(self) -> pq.ParquetFile:
-        return pq.ParquetFile(self.path, pre_buffer=False)
+        """From a copy in memory that has passed the checksum, so that damage at no moment gets through."""
+        data = self._read()
+        if self.path.stem.endswith(_checksum(data)):
+            with suppress(OSError, pa.ArrowInvalid):
+                file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
+                if SCHEMA.field("key") in file.schema_arrow:
+                    return file
+        raise Unusable(self)
 
     def count(self) -> int:
         with self.open() as file:
             return int(file.metadata.num_rows)
+
+    def _read(self) -> bytes:
+        """Nothing, for a folder, a pipe or a broken link."""
+        try:
+            return self.path.read_bytes() if stat.S_ISREG(self.path.stat().st_mode) else b""
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM) or not os.path.lexists(self.path):
+                raise
+            if error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+                return b""
+            raise Unusable(self, error.strerror or str(error)) from error
 
 
 def segment_names(folder: Path) -> set[str]:
@@ -81,15 +111,15 @@ def list_segments(folder: Path) -> list[Segment]:
 def write_segment(
     folder: Path, written: int, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
 ) -> Segment:
-    temporary = temporary_beside(folder / "segment")
-    try:
-        with pq.ParquetWriter(temporary, schema, compression="zstd", write_statistics=False) as writer:
-            for table in gathered(batches, rows=BATCH_ROWS, size=BATCH_BYTES):
-                writer.write_table(table)
-        path = folder / f"{written:020d}-{secrets.token_hex(4)}-{_checksum(temporary)}.parquet"
-        commit(temporary, path)
-    finally:
-        remove(temporary)
+    """The checksum is taken in memory, so that it never vouches for what the disk made of the bytes."""
+    stream = pa.BufferOutputStream()
+    with pq.ParquetWriter(stream, schema, compression="zstd", write_statistics=False) as writer:
+        for table in gathered(batches, rows=BATCH_ROWS, size=BATCH_BYTES):
+            writer.write_table(table)
+    data = memoryview(stream.getvalue())
+    path = folder / f"{written:020d}-{secrets.token_hex(4)}-{_checksum(data)}.parquet"
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
     return Segment(path)
 
 
@@ -97,7 +127,7 @@ def rewrite(segments: Sequence[Segment], places: Places) -> None:
     """Replaces `segments` by one that holds the rows at the sorted `places`. A crash leaves only repeats."""
     if len(places):
         # Columns that a later release added are carried along.
-        schema = pa.unify_schemas([pq.read_schema(segment.path) for segment in segments])
+        schema = pa.unify_schemas([segment.open().schema_arrow for segment in segments])
         kept = (conform(batch, schema) for batch in rows_at(segments, places))
         write_segment(segments[0].path.parent, max(segment.written for segment in segments), schema, kept)
     for segment in segments:
@@ -116,10 +146,10 @@ def stored_keys(segments: Sequence[Segment]) -> Keys:
     return distinct_keys(columns, sum(segment.count() for segment in segments))
 
 
-def latest_places(segments: Sequence[Segment], keys: Keys) -> Places:
-    """For each of the sorted `keys`, the place of its latest answer, or NOWHERE."""
+def latest_places(segments: Sequence[Segment], keys: Keys, since: int | NDArray[np.int64] = 0) -> Places:
+    """For each of the sorted `keys`, the place of its latest answer, or NOWHERE if that is before `since`."""
     places = np.full(len(keys), NOWHERE, np.int64)
-    times = np.zeros(len(keys), np.int64)
+    times = np.full(len(keys), since, np.int64)
     start = 0
     for batch in scan(segments, ["key", "written"]):
         found, positions = find(keys, as_keys(batch["key"]))
@@ -129,6 +159,19 @@ def latest_places(segments: Sequence[Segment], keys: Keys) -> Places:
         places[positions[later]] = start + np.flatnonzero(found)[later]
         start += batch.num_rows
     return places
+
+
+def first_keys(segments: Sequence[Segment], since: int) -> set[bytes]:
+    """Of the earliest answers from `since` on, which were saved together. Failures are left out."""
+    earliest, keys = None, set[bytes]()
+    for batch in scan(segments, ["key", "written", "status"]):
+        batch = batch.filter((pc.field("written") >= since) & (pc.field("status") != "error"))
+        if (written := pc.min(batch["written"]).as_py()) is None:
+            continue
+        if earliest is None or written < earliest:
+            earliest, keys = written, set()
+        keys.update(batch["key"].filter(pc.equal(batch["written"], earliest)).to_pylist())
+    return keys
 
 
 def rows_at(
@@ -170,6 +213,5 @@ class SegmentIndex:
             yield from rows_at([self._segment], np.sort(self._rows[positions]).astype(np.int64), SCHEMA.names)
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+def _checksum(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -5,6 +5,7 @@ answers stay in spill files; memory holds only the keys and a few numbers for ea
 """
 
 import secrets
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,6 +91,17 @@ class Counts:
     """Keyed slots that the store answers."""
 
 
+class AnswersLost(BatchgenError):
+    """Answers that were stored have gone. `Worksheet.redo` makes their prompts pending."""
+
+    def __init__(self, prompts: Mask, store: AnswerStore) -> None:
+        super().__init__(
+            f"{np.count_nonzero(prompts):,} answers are missing from {store.folder}, which was damaged or "
+            "cleaned during the run. Check its disk, and run again to generate them."
+        )
+        self.prompts = prompts
+
+
 class Worksheet:
     """Call `add` for every slot in output order, then `prepare` once, then the rest at will."""
 
@@ -125,6 +137,9 @@ class Worksheet:
             return again[latest_places(segments, self._keys)]
 
         self._sorted.clear()
+        self._redone: Mask | bool = False  # the prompts that were pending before a `redo`
+        self._began = min(store.newest() + 1, time.time_ns())  # no answer to a pending prompt is earlier
+        self._since = min(since, self._began)
         self._pending = unanswered([]) if fresh else store.read(unanswered)
         return self.revise()
 
@@ -139,6 +154,12 @@ class Worksheet:
             self._count, len(prompts), len(self._keys), int(np.count_nonzero(self._pending)), stored
         )
 
+    def redo(self, lost: AnswersLost) -> Counts:
+        """Once all pending prompts have been answered, makes the lost ones pending in their place."""
+        self._sorted.clear()
+        self._redone, self._pending = self._new, lost.prompts
+        return self.revise()
+
     def pending(self) -> Iterator[pa.RecordBatch]:
         """Each prompt with no usable answer, once, sorted by text, question and sample."""
         return self._in_text_order(only_pending=True)
@@ -149,8 +170,7 @@ class Worksheet:
 
     def answers(self, store: AnswerStore) -> Iterator[pa.RecordBatch]:
         """Every slot's answer, in the order added. `new` says that its key was pending."""
-        assert self._pending is not None, "call prepare first"
-        is_new = np.append(self._pending, False)
+        is_new = np.append(self._new, False)
         for own, stored in self._beside_stored(store, ["status", "error", "label"], whole=True):
             yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
 
@@ -193,6 +213,11 @@ class Worksheet:
                 self._writer.write(piece)
         self._count += len(self._buffer)
         self._buffer, self._characters = [], 0
+
+    @property
+    def _new(self) -> Mask:
+        assert self._pending is not None, "call prepare first"
+        return self._pending | self._redone
 
     @cached_property
     def _slots(self) -> Spool:
@@ -257,12 +282,10 @@ class Worksheet:
         self, store: AnswerStore, segments: Sequence[Segment], whole: bool
     ) -> Iterator[pa.RecordBatch]:
         """One row for each slot, with its stored answer, in the store's order."""
-        places = latest_places(segments, self._keys)
-        if whole and (missing := np.count_nonzero(places == NOWHERE)):
-            raise BatchgenError(
-                f"{missing:,} answers are missing from {store.folder}; was it cleaned during the run?"
-                " Run again to generate them."
-            )
+        # Damage to an answer uncovers the one that it replaced, which must not stand in for it.
+        places = latest_places(segments, self._keys, np.where(self._new, self._began, self._since) * whole)
+        if whole and (places == NOWHERE).any():
+            raise AnswersLost(places == NOWHERE, store)
         places = np.append(places, NOWHERE)[self._prompt_of]
         slots = np.argsort(places)
         places = places[slots]

@@ -97,7 +97,7 @@ def _answers(work: Workspace, start_engine: EngineStarter) -> Sequence[dict[str,
     with progress.running(), work.scheduled() as schedule:
         keys = [key for batch in schedule.sheet.distinct() for key in batch["key"].to_pylist()]
         store.add(list(state.store.lookup(keys).values()))
-        answer_pending(job, state.model, schedule, store, progress)
-        table = pa.Table.from_batches(work.assemble(schedule.sheet.answers(store), Tally()), assembly.schema)
+        done = answer_pending(job, state.model, schedule, store, progress)
+        table = pa.Table.from_batches(work.assemble(done.answers, Tally()), assembly.schema)
     own = [name for name in assembly.schema.names[len(assembly.kept) :] if name != "_sample"]
     return list(table.select(own).to_pylist()[:: job.samples or 1])

@@ -1,5 +1,6 @@
 """`batchgen status` and `batchgen gc`: how far a job is, and what its state holds."""
 
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 from batchgen.job.spec import Job
 from batchgen.pipeline.history import History
 from batchgen.pipeline.workspace import open_workspace
+
+log = logging.getLogger(__name__)
+
+_SHOWN = ("started", "ended", "host", "pid", "summary")
 
 
 @dataclass(frozen=True)
@@ -47,8 +52,7 @@ def read_status(job: Job) -> Status:
             state=str(work.state.store.folder),
             stored_answers=stats.answers,
             state_bytes=stats.bytes,
-            last_run=last
-            and {k: last[k] for k in ("started", "ended", "host", "pid", "summary") if k in last},
+            last_run={k: last[k] for k in _SHOWN if k in last} if last else None,
         )
 
 
@@ -57,11 +61,21 @@ def sweep(job: Job, *, drop: bool) -> Sweep:
     with (
         open_workspace(job) as work,
         work.tables.sink.lock() if drop else nullcontext(),
+        work.state.store.out_of_use() if drop else nullcontext(),
         work.scheduled() as schedule,
     ):
         store, before = work.state.store, work.state.store.stats()
+        if any(each.question.needs_priors for each in work.calibrated()):
+            log.warning("The state has no priors for this job, so no answer can be told unused yet.")
+            return Sweep(str(store.folder), before.answers, 0, drop, 0)
+        unused = schedule.sheet.unused(store)
+        if unused and (job.params or job.state):
+            log.warning(
+                "Answers for other parameters, or for another job or SQL function with this state, "
+                "count as unused, and --yes drops them."
+            )
         if not drop:
-            return Sweep(str(store.folder), before.answers, schedule.sheet.unused(store), False, 0)
-        unused = schedule.sheet.drop_unused(store)
+            return Sweep(str(store.folder), before.answers, unused, False, 0)
+        schedule.sheet.drop_unused(store)
         store.compact()
         return Sweep(str(store.folder), before.answers, unused, True, before.bytes - store.stats().bytes)

@@ -143,3 +143,26 @@ def test_without_a_table_the_order_is_the_stored_one_or_the_written_one(asking):
     run(asking.rows(**documents()))
     assert rendered(load_job(asking.file)) == "document: D\nquestion: Q"
     assert rendered(load_job(asking.job(input=None, output=None).file)) == "question: Q\ndocument: D"
+
+
+def test_an_order_belongs_to_the_columns_behind_its_labels(asking):
+    run(asking.job(prompt="{{ fields(A=question, B=document) }}").rows(**documents()))
+    assert first_labels(asking) == {"B"}
+    run(asking.job(prompt="{{ fields(A=document, B=question) }}"))
+    assert first_labels(asking) == {"A"}
+
+
+def test_writing_another_order_counts_only_where_nothing_is_shared(asking):
+    run(asking.rows(**documents()))
+    assert run(asking.job(prompt="{{ fields(document, question) }}")).generated == 0
+    run(asking.job(prompt="{{ fields(a, b) }}").rows(a=["1", "2"], b=["3", "4"]))
+    run(asking.job(prompt="{{ fields(b, a) }}"))
+    assert first_labels(asking) == {"b"}
+
+
+def test_a_caller_finds_the_order_whatever_its_spelling_and_with_parameters_left_open(asking):
+    asking.job(output="out/{{ params.day }}.parquet", params={"day": "mon"})
+    run(asking.rows(**{name.title(): values for name, values in documents().items()}))
+    job, table = load_job(asking.job(params=None).file), pa.table({"question": ["Q"], "document": ["D"]})
+    [prompter] = bind(job, find_model(job.model, job.base), load_formats(job), table.schema)
+    assert prompter.wording.render(table.to_pylist()[0]) == "document: D\nquestion: Q"

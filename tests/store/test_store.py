@@ -32,7 +32,7 @@ def texts(store, prompts):
 def test_reading_creates_nothing(store):
     store.verify()
     store.compact()
-    assert (store.lookup([key("a")]), store.stats().answers, store.read_note("x")) == ({}, 0, None)
+    assert (store.lookup([key("a")]), store.stats().answers, store.read_note("x", dict)) == ({}, 0, None)
     assert not store.folder.exists()
 
 
@@ -63,7 +63,7 @@ def test_a_store_of_format_1_still_opens(tmp_path):
         key("lasting"): StoredAnswer(key("lasting"), "error", None, "too long", (), None),
         key("passing"): StoredAnswer(key("passing"), "error", None, "out of memory", (), None, True),
     }
-    assert store.read_note("model a/b") == {"revision": "abc"}
+    assert store.read_note("model a/b", dict) == {"revision": "abc"}
     with Worksheet(tmp_path) as sheet:
         add_slots(sheet, ["plain", "passing", "replaced"])
         assert sheet.prepare(store, fresh=False, retry_errors=False).pending == 1

@@ -1,15 +1,16 @@
 """Answers one chunk of rows: from memory, then from the job's state, then from the model."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Prompt
 from batchgen.integrations.sql.answering_thread import Activity, AnsweringThreads, Order
 from batchgen.integrations.sql.interrupts import listening
 from batchgen.integrations.sql.memory import Memory
-from batchgen.job.locations import state_folder
+from batchgen.job.locations import known_state
 from batchgen.job.spec import Job
 from batchgen.model.pinning import pin, pinned_model
 from batchgen.pipeline.answerers import check_answerer, on_this_machine
@@ -51,9 +52,10 @@ class AnswerLookup:
         if (job.samples or 1) > 1:
             problem = "a SQL function gives one answer a row. Remove it, or use `batchgen run`."
             raise job.error(("samples",), problem)
-        folder = state_folder(job)
-        self.store = AnswerStore(folder) if folder else None
-        self.model = pinned_model(job, self.store)
+        folder = known_state(job)
+        self._notes = AnswerStore(folder) if folder else None  # what the job's runs have fixed
+        self.store = self._notes if job.state else None
+        self.model = pinned_model(job, self._notes)
         check_answerer(on_this_machine(job))
         self.activity = Activity()
         self._thread = threads.get(job, self.model, shared=not checked)
@@ -64,7 +66,7 @@ class AnswerLookup:
 
     def calibrated(self, prompters: Sequence[Prompter]) -> list[Prompter]:
         """A function never sees the whole table, so its priors must come from a run of the job."""
-        found = calibrated(self._job, prompters, self.store) if self.store else list(prompters)
+        found = calibrated(self._job, prompters, self._notes) if self._notes else list(prompters)
         if any(prompter.question.needs_priors for prompter in found):
             raise self._job.error(
                 ("calibrate",),
@@ -103,10 +105,14 @@ class AnswerLookup:
         if self.store and (missing := [key for key in keys if key not in found]):
             with self._lock:
                 if not self._store_checked:
+                    use = ExitStack()  # for as long as the function lives: no call knows that it is the last
+                    use.enter_context(self.store.in_use())
+                    weakref.finalize(self, use.close)
                     self.store.verify()
                     pin(self._job, self.store, self.model)
                     self._store_checked = True
                 stored = self.store.lookup(missing)
+                self.store.set_aside()
             self._memory.add(stored.values())
             found |= {key: answer for key, answer in stored.items() if not answer.transient}
         return found

@@ -73,7 +73,7 @@ def _leading_templates(prompters: Sequence[Prompter]) -> list[tuple[str | None, 
 
 def _reorder(template: RowTemplate, best: Sequence[str], amount: str) -> str:
     early, late = next((a, b) for a, b in zip(template.printed, best, strict=True) if a != b)
-    if template.uses_fields:
+    if template.orders:
         remedy = "Put every column inside `fields`. Its order stays as on the first run until `run --fresh`."
     else:
         names = ", ".join(name if name.isidentifier() else f"row[{name!r}]" for name in best)

@@ -192,3 +192,16 @@ def test_the_example_with_a_real_model(batch, smol):
     assert isinstance(json.loads(any_json), dict)
     assert "Tokyo" in free_text and "." not in free_text
     assert len({choice.message.content for choice in batch.results()[-1].choices}) == 2
+
+
+@pytest.mark.parametrize("again", [True, False])
+def test_a_stopped_fresh_run_goes_on_where_it_stopped(batch, again):
+    def stop(summary):
+        if summary.rows_done == 2:
+            raise KeyboardInterrupt
+
+    batch.write(*(request(text, text) for text in "abcde")).run(reply=lambda prompt: "stale")
+    with pytest.raises(KeyboardInterrupt):
+        batch.run("engine.max_sequences=1", fresh=True, watch=stop)
+    assert batch.run(fresh=again).generated == 3 and batch.texts() == list("abcde")
+    assert batch.run(fresh=True).generated == 5
