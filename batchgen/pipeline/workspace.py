@@ -24,6 +24,7 @@ from batchgen.pipeline.tables import JobTables, Tables
 from batchgen.prompts.ordering import MOST_CELLS
 from batchgen.questions.binding import advice, bind, runs_user_code
 from batchgen.questions.field_orders import FieldOrders
+from batchgen.questions.first_rows import check_first_rows
 from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import AnswerStore
 from batchgen.store.worksheet import Worksheet
@@ -78,6 +79,7 @@ class Workspace:
                 f"`{key}` is not unique: rows {first:,} and {second:,} both have {value}. "
                 "Name a unique column, or remove `key`.",
             )
+        check_first_rows(self.job, self.prompters, self.tables.source)
         for note in advice(self.job, self.prompters):
             log.warning("%s", note)
         return self.tables.assembly.schema

@@ -23,6 +23,7 @@ Message = Mapping[str, Any]
 Layout = Callable[[Sequence[Message]], str]  # the text up to where the assistant's answer begins
 
 _MARK = "probe text"
+_END = "\ufdd3"  # a noncharacter, which marks where the words of an open turn end
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Preamble:
     chat: bool = True
     conversation: bool = False
     row_examples: bool = False  # the turns are a row's own examples and then the row, with no system message
+    continues: bool = True  # whether the model goes on with a conversation's last turn, if that is its own
 
     def messages(self) -> list[Message]:
         turns = [("system", self.system)] if self.system else []
@@ -70,16 +72,27 @@ class ChatTemplate:
         )
 
     def __call__(self, messages: Sequence[Message]) -> str:
-        if not self._has_system_role and len(messages) > 1 and messages[0]["role"] == "system":
-            system, first, *rest = messages
-            messages = [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return self.render(messages, add_generation_prompt=True)
+        return self.render(self._accepted(messages), add_generation_prompt=True)
+
+    def left_open(self, messages: Sequence[Message]) -> str:
+        """The text up to the end of the last message's words, as `continue_final_message` gives it."""
+        marked = [*messages[:-1], {**messages[-1], "content": f"{messages[-1]['content']}{_END} "}]
+        text, found, rest = self.render(self._accepted(marked), add_generation_prompt=False).rpartition(_END)
+        if not found:
+            raise jinja2.TemplateError("the chat template drops the last message, so it cannot be continued")
+        return text if rest.startswith(" ") else text.rstrip()  # as the template trims messages
 
     def render(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         messages = _in_parts(messages) if self._wants_parts else messages
         return self._template.render(
             self._variables, messages=messages, add_generation_prompt=add_generation_prompt
         )
+
+    def _accepted(self, messages: Sequence[Message]) -> Sequence[Message]:
+        if self._has_system_role or len(messages) < 2 or messages[0]["role"] != "system":
+            return messages
+        system, first, *rest = messages
+        return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
     def _shows(self, messages: Sequence[Message]) -> bool:
         try:

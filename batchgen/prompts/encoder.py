@@ -95,7 +95,9 @@ class ConversationEncoder:
         return [self._leading + ids for ids in self._tokenizer.encode([self._frame(text) for text in texts])]
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
-        return self.encode([json.dumps([*json.loads(text), ("assistant", answer), ("user", reply)])])[0]
+        turns = json.loads(text)
+        begun = turns.pop()[1] if turns[-1][0] == "assistant" else ""  # the answer went on from there
+        return self.encode([json.dumps([*turns, ("assistant", begun + answer), ("user", reply)])])[0]
 
     def most_tokens(self, text: str) -> int:
         return len(self._leading) + _most_tokens(self._frame(text))

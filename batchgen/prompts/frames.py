@@ -141,7 +141,8 @@ def _were_coerced(cells: Iterable[Any], array: pa.Array) -> bool:
 
 def _text(value: object) -> str | None:
     if isinstance(value, np.ndarray):
-        value = value.tolist()
+        is_narrow = value.dtype in (np.float16, np.float32)  # whose 0.1 would become 0.10000000149011612
+        value = (value.astype(str).astype(float) if is_narrow else value).tolist()
     pandas = sys.modules.get("pandas")
     missing = value is None or (pandas and value is pandas.NA) or value != value  # NaN and NaT
     return None if missing else to_text(value)

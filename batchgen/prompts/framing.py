@@ -6,7 +6,7 @@ from datetime import date
 from functools import partial
 
 from batchgen.grammar import Thinking
-from batchgen.prompts.chat import ChatTemplate, Layout, plain_layout
+from batchgen.prompts.chat import ChatTemplate, Layout, Message, plain_layout
 from batchgen.prompts.tokenizer import PromptTokenizer
 
 
@@ -41,10 +41,23 @@ class Framing:
     layout: Layout
     leading: Sequence[int]  # such as BOS. A chat template writes its own, so then there are none
     thinking: Thinking | None
+    left_open: Layout  # up to the last word of the last message
+
+    def continuing(self, messages: Sequence[Message]) -> str:
+        """The layout in which the model goes on with a last turn of its own, and opens no other."""
+        *earlier, last = messages
+        if last["role"] != "assistant":
+            return self.layout(messages)
+        if earlier and not last["content"]:
+            return self.layout(earlier)
+        if self.thinking:
+            raise ValueError("the assistant's turn has begun, and so cannot think first. Remove `thinking`")
+        return self.left_open(messages)
 
 
 def plain_framing(tokenizer: PromptTokenizer, *, verbatim: bool) -> Framing:
-    return Framing(partial(plain_layout, ending="" if verbatim else "\n"), tokenizer.leading_tokens, None)
+    layout, left_open = (partial(plain_layout, ending=end) for end in ("" if verbatim else "\n", ""))
+    return Framing(layout, tokenizer.leading_tokens, None, left_open)
 
 
 def chat_framing(
@@ -57,8 +70,9 @@ def chat_framing(
     is_open = ending.endswith(style.opening.rstrip())
     if not thinking:
         closing = f"\n{style.end}{style.after}" if is_open else style.instead
-        return Framing(lambda messages: template(messages) + closing, (), None)
+        return Framing(lambda messages: template(messages) + closing, (), None, template.left_open)
     if ending.endswith(style.end) or not (is_open or style.sign in source):
-        return Framing(template, (), None)
+        return Framing(template, (), None, template.left_open)
     opening, end, after = tokenizer.encode(["" if is_open else style.opening, style.end, style.after])
-    return Framing(template, (), Thinking(thinking, tuple(opening), tuple(end), tuple(after)))
+    budget = Thinking(thinking, tuple(opening), tuple(end), tuple(after))
+    return Framing(template, (), budget, template.left_open)

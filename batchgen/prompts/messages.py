@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from batchgen.prompts.tokenizer import as_plain_text
 
 _SHAPE = "a list of {role, content}"
+_SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user"}
+_SHAREGPT_ROLES |= dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant")
 
 
 def read_turns(cell: object) -> list[list[str]]:
@@ -19,6 +21,8 @@ def read_turns(cell: object) -> list[list[str]]:
         raise ValueError(f"the messages are not {_SHAPE} with at least one entry")
     turns = []
     for number, message in enumerate(cell, 1):
+        if isinstance(message, Mapping) and message.get("role") is None and message.get("from") is not None:
+            message = _from_sharegpt(message, number)
         if (
             not isinstance(message, Mapping)
             or not isinstance(message.get("role"), str)
@@ -29,6 +33,16 @@ def read_turns(cell: object) -> list[list[str]]:
             raise ValueError(f"message {number} has tool calls, which are not supported")
         turns.append([as_plain_text(message["role"]), as_plain_text(_text_of(message["content"], number))])
     return turns
+
+
+def _from_sharegpt(message: Mapping[str, object], number: int) -> Mapping[str, object]:
+    if (role := _SHAREGPT_ROLES.get(str(message["from"]).lower())) is None:
+        raise ValueError(
+            f"message {number} is from {message['from']!r:.40}, and not from human, gpt or system"
+        )
+    if "value" not in message:
+        raise ValueError(f"message {number} has a `from`, and so needs a `value`")
+    return {**message, "role": role, "content": message["value"]}
 
 
 def _text_of(content: object, number: int) -> str:

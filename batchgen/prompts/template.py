@@ -12,7 +12,7 @@ from jinja2.visitor import NodeTransformer
 
 from batchgen.errors import JobError
 from batchgen.io.columns import match_name
-from batchgen.prompts.cells import NULL, for_template, to_json, to_text
+from batchgen.prompts.cells import NULL, for_template, printed, to_json
 from batchgen.prompts.ordering import Part
 from batchgen.text.suggestions import suggest
 
@@ -22,7 +22,7 @@ Arrange = Callable[[Sequence[Part]], Sequence[str]]
 
 class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
-        super().__init__(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=to_text)
+        super().__init__(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=printed)
         self.filters |= {"tojson": to_json, "default": _default, "d": _default}
         self.tests["none"] = lambda value: value is None or value is NULL
 
@@ -89,14 +89,14 @@ class RowTemplate:
             parts = [Part(label, tuple(dict.fromkeys(self._columns_in(lines[label])))) for label in lines]
             self.orders.append(list(arrange(parts)))
             text.nodes = _labelled({label: lines[label] for label in self.orders[-1]})
-        printed = [node for output in tree.find_all(nodes.Output) for node in output.nodes]
-        self.printed = tuple(dict.fromkeys(column for node in printed for column in self._columns_in(node)))
+        outputs = [node for output in tree.find_all(nodes.Output) for node in output.nodes]
+        self.printed = tuple(dict.fromkeys(column for node in outputs for column in self._columns_in(node)))
         """The columns, in the order in which they reach the prompt."""
         last = max(
-            (n for n, node in enumerate(printed) if not isinstance(node, nodes.TemplateData)), default=-1
+            (n for n, node in enumerate(outputs) if not isinstance(node, nodes.TemplateData)), default=-1
         )
         self.ending = "".join(
-            node.data for node in printed[last + 1 :] if isinstance(node, nodes.TemplateData)
+            node.data for node in outputs[last + 1 :] if isinstance(node, nodes.TemplateData)
         )
         """The fixed text after the last expression."""
         for literal in tree.find_all(nodes.TemplateData):
@@ -105,9 +105,11 @@ class RowTemplate:
 
     def render(self, row: Mapping[str, Any]) -> str:
         """`row` has at least `columns`. Raises whatever the template's own expressions raise."""
-        variables = {name: for_template(row[column]) for name, column in self._variables.items()}
+        variables = {name: for_template(row[column], column) for name, column in self._variables.items()}
         if self._row_keys is not None:
-            variables["row"] = for_template({key: row[column] for key, column in self._row_keys.items()})
+            variables["row"] = for_template(
+                {key: for_template(row[c], c) for key, c in self._row_keys.items()}
+            )
         return self._template.render(variables | self._constants)
 
     def _columns_in(self, node: nodes.Node) -> Iterator[str]:

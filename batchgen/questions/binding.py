@@ -1,5 +1,6 @@
 """Binds a job to a model and a table's columns: which questions each row is asked, and in what words."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import jinja2
@@ -19,6 +20,8 @@ from batchgen.questions.question import Question
 from batchgen.text.yamlfile import Location
 
 Formats = Mapping[str | None, AnswerFormat]
+
+_PLACEHOLDER = re.compile(r"\{\{-?\s*[^\W\d][^{}\n]{0,80}\}\}|\{%-?\s*(?:if|for|set)\b[^{}\n]{0,80}%\}")
 
 
 def load_formats(job: Job) -> Formats:
@@ -49,10 +52,14 @@ def bind(
 def advice(job: Job, prompters: Sequence[Prompter]) -> list[str]:
     """What is allowed, but seldom meant."""
     notes = []
+    if meant := _PLACEHOLDER.search(job.system or ""):
+        notes.append(f"`system` is sent as written, so {meant[0]} is not filled in. Move it to `prompt`.")
     for prompter in prompters:
         question, found = prompter.question, list(prompter.question.format.warnings)
         if not prompter.wording.columns:
             found.append("The prompt uses no column, so every row gets the same answer.")
+        if meant := _PLACEHOLDER.search(question.format.describe()):
+            found.append(f"The answer's form is no template, so {meant[0]} in it is not filled in.")
         if (job.samples or 1) > 1 and not question.sampling.temperature:
             found.append("With no `temperature`, a row's samples are all the same. Try temperature: 0.8.")
         if question.spec.thinking and not question.compiled.constraint.thinking:

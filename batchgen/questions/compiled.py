@@ -19,8 +19,9 @@ class CompiledQuestion:
             )
         else:
             framing = plain_framing(tokenizer, verbatim=not preamble.chat)
+        layout = framing.continuing if preamble.conversation and preamble.continues else framing.layout
         kind = ConversationEncoder if preamble.conversation else TurnEncoder
-        self.encoder: Encoder = kind(tokenizer, framing.layout, preamble.messages(), framing.leading)
+        self.encoder: Encoder = kind(tokenizer, layout, preamble.messages(), framing.leading)
         self.shared = self.encoder.shared  # the tokens that every prompt starts with
         if preamble.row_examples:
             first, second = self.encoder.encode(['[["user", "a"]]', '[["user", "1"]]'])

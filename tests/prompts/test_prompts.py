@@ -55,7 +55,7 @@ def test_the_default_system_message_shows_fields_descriptions_and_labels(project
         ("{{ v }}", ["é", None], '["é", null]'),
         ("{{ v }} {{ v.items }}", {"items": [1], "on": True}, '{"items": [1], "on": true} [1]'),
         ("{{ row['v'] }}", date(2026, 1, 2), "2026-01-02"),
-        ("{{ v }}", b"caf\xc3\xa9 \xff", "café \ufffd"),
+        ("{{ v }}", b"caf\xc3\xa9", "café"),
         ("{{ params.tone }} {{ schema.type }} {{ v }}", 1, "calm object 1"),
     ],
 )

@@ -65,7 +65,6 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "stop_token_ids": ([],),
     "skip_special_tokens": (True,),
     "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "chat_template_kwargs": ({}, {"enable_thinking": False}),
     "thinking_token_budget": (0,),
     "add_special_tokens": (False,),
@@ -103,10 +102,13 @@ class Body(BaseModel):
     guided_choice: Any = None
     guided_regex: Any = None
     guided_grammar: Any = None
+    continue_final_message: bool = False
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Body":
         given = {name: value for name, value in values.items() if value is not None and name not in IGNORED}
+        if given.get("continue_final_message") is True and given.pop("add_generation_prompt", False):
+            raise _invalid("add_generation_prompt", "it excludes `continue_final_message`. Set it to false")
         for name in [name for name in given if name in NEUTRAL]:
             if given.pop(name) not in NEUTRAL[name]:
                 other = f", or set it to {json.dumps(NEUTRAL[name][0])}" if NEUTRAL[name] else ""
@@ -135,11 +137,15 @@ class Body(BaseModel):
         except ValueError as error:
             raise _invalid("messages", str(error)) from None
         for number, ((role, _), message) in enumerate(zip(turns, self.messages, strict=True), 1):
+            if message.get("role") is None:
+                raise _invalid("messages", f"message {number} needs a `role` and a `content`")
             if role not in ROLES:
                 problem = f"message {number} has the role `{role[:40]}`. Use one of {', '.join(ROLES)}"
                 raise _invalid("messages", problem)
             if message.get("function_call"):
                 raise _invalid("messages", f"message {number} has a function call, which is not supported")
+        if self.continue_final_message and turns[-1][0] != "assistant":
+            raise _invalid("continue_final_message", "the last message should be the assistant's")
         return [[ROLES[role], content] for role, content in turns]
 
     def form(self) -> dict[str, Any]:

@@ -90,8 +90,10 @@ class RequestPlanner:
         if self._describe and not isinstance(question.format, FreeText):
             own = [turns.pop(0)[1]] if turns[0][0] == "system" and len(turns) > 1 else []
             turns.insert(0, ["system", "\n\n".join([*own, as_plain_text(question.format.describe())])])
+        # No fingerprint says whether a turn is continued, so the space after the JSON gives it its own key.
+        text = json.dumps(turns, ensure_ascii=False) + " " * body.continue_final_message
         try:
-            fitted = fit_text(question, json.dumps(turns, ensure_ascii=False))
+            fitted = fit_text(question, text)
         except jinja2.TemplateError as error:
             problem = f"The model's chat template refuses these messages: {error}"
             raise Refusal("invalid_value", problem, "messages") from None

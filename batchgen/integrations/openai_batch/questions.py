@@ -59,6 +59,7 @@ class Questions:
                 "top_k": top_k if top_k and top_k > 0 else None,
                 "seed": job.seed,  # a request's own goes into its samples' numbers, and needs no new question
             }
+        spec |= {"continues": True} if body.continue_final_message else {}
         return f"{json.dumps(form)}\t{json.dumps(spec)}"
 
     def get(self, recipe: str) -> Question:
@@ -70,7 +71,9 @@ class Questions:
         form, _, spec = recipe.partition("\t")
         if isinstance(answer_format := self._format(form), Refusal):
             return answer_format
-        question = self._ask(answer_format, QuestionSpec(**json.loads(spec)))
+        options = json.loads(spec)
+        continues = options.pop("continues", False)
+        question = self._ask(answer_format, QuestionSpec(**options), continues=continues)
         try:
             question.compile()
         except JobError as error:
@@ -90,7 +93,6 @@ class Questions:
                 log.warning("%s", warning)
         return made
 
-    def _ask(self, answer_format: AnswerFormat, spec: QuestionSpec) -> Question:
-        return Question(
-            self._model, self._job.model.precision, answer_format, spec, Preamble(conversation=True)
-        )
+    def _ask(self, answer_format: AnswerFormat, spec: QuestionSpec, *, continues: bool = False) -> Question:
+        preamble = Preamble(conversation=True, continues=continues)
+        return Question(self._model, self._job.model.precision, answer_format, spec, preamble)

@@ -244,3 +244,18 @@ def test_a_request_that_the_engine_cannot_hold_is_tried_again_by_the_next_run(ba
     assert "KV cache" in batch.results()[0].message
     assert batch.run(reply=None).generated == 1
     assert [line["response"]["status_code"] for line in batch.lines()] == [200, 200]
+
+
+def test_a_last_turn_of_the_assistant_is_continued_only_when_asked(batch):
+    begun = [{"role": "user", "content": "Capital?"}, {"role": "assistant", "content": "It is"}]
+    asked = {"continue_final_message": True, "add_generation_prompt": False}
+    summary = batch.write(
+        request("new turn", messages=begun, max_tokens=1),
+        request("continued", messages=begun, max_tokens=1, **asked),
+        request("the user's", **asked),
+        request("both", messages=begun, **asked | {"add_generation_prompt": True}),
+        request("ShareGPT", messages=[{"from": "human", "value": "Capital?"}]),
+    ).run(reply=None)
+    new, continued, *refused = batch.results()
+    assert summary.generated == 2 and new.usage.prompt_tokens > continued.usage.prompt_tokens
+    assert [each.param for each in refused] == ["continue_final_message", "add_generation_prompt", "messages"]
