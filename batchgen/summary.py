@@ -86,6 +86,8 @@ class Summary(Usage, Result):
     _started: float = field(default_factory=time.monotonic, repr=False, compare=False)
     by_label: int = 0
     """Rows that took any field from the job's `labels`."""
+    empty: int = 0
+    """Rows that were not skipped, although every column that a prompt uses is empty or only white space."""
 
     @property
     def elapsed(self) -> float:

@@ -51,8 +51,9 @@ def _figures(plan: "Plan") -> dict[str, str]:
     about = "about " if plan.sampled_prompts else ""
     figures = {
         "Rows": f"{plan.rows:,}",
-        "Skipped (all NULL)": f"{plan.skipped:,}",
+        "Skipped": f"{plan.skipped:,}",
         "Labelled": plan.labelled and f"{plan.labelled:,}",
+        "Empty, but asked": plan.empty and f"{plan.empty:,}",
         "Too long": f"{plan.too_long:,}",
         "Cut to fit": plan.cut and f"{plan.cut:,}",
         "Template fails": plan.unrenderable and f"{plan.unrenderable:,}",

@@ -93,6 +93,8 @@ def describe(summary: Summary) -> str:
     result = f"{summary.rows:,} row{'s' * (summary.rows != 1)} in {summary.output}: {counts}."
     if summary.by_label:
         result += f" {summary.by_label:,} came from the labels."
+    if summary.empty:
+        result += f" {summary.empty:,} of them had only empty cells, which `skip_empty: true` would skip."
     if not summary.generated:
         return f"{result}\nNothing needed the model. {summary.reused:,} answers were reused."
     took, loading = show_duration(summary.run_seconds), show_duration(summary.load_seconds)

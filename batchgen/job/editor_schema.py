@@ -50,6 +50,7 @@ _DESCRIPTIONS = {
         "questions": "Questions by name, each put after the shared `prompt`. Each gives a struct column.",
         "samples": "This many answers for each row, as output rows numbered in `_sample`.",
         "on_overflow": "What becomes of a row that is too long for the context.",
+        "skip_empty": "Skip a row in which every column that the prompt uses is empty or only white space.",
         "max_error_rate": "The share of new rows that may fail or be closed before the exit code is 3.",
         "keep": "The input columns to copy, as a list or a map of old name to new. All by default.",
         "prefix": "Starts the name of each field's column.",

@@ -181,6 +181,7 @@ class Job(QuestionSpec):
     questions: dict[str, QuestionSpec] | None = Field(default=None, min_length=1)
     samples: Count | None = None
     on_overflow: Literal["error", "truncate"] = "error"
+    skip_empty: bool = False
     max_error_rate: float = Field(default=0.05, ge=0, le=1)
     keep: dict[str, str] | None = None
     prefix: str = ""

@@ -81,7 +81,7 @@ class Embedder:
     @cached_property
     def _model(self) -> "SentenceTransformer":
         found = self._checkpoint
-        with self._job.blame("embedder"):
+        with self._job.blame("embedder"), found.stamps.unchanged():
             require_extra("learn", "sentence_transformers")
             from sentence_transformers import SentenceTransformer
             from transformers.utils import logging as their_logging

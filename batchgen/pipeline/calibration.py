@@ -34,7 +34,7 @@ _FEW_ROWS = 32
 
 class _Note(TypedDict):
     priors: dict[str, dict[str, Annotated[float, Field(ge=-1000, le=1000)]]]
-    settings: NotRequired[dict[str, Any]]
+    settings: NotRequired[dict[str, Any]]  # the job's keys that decided whether a sampled row counts
 
 
 def calibrated(
@@ -79,18 +79,21 @@ def store_priors(
     progress.enter("loading")
     with open_answerer(job, model, demand, summary, start, lambda: progress.enter("calibrating")) as answerer:
         for prompter in prompters:
-            sample = prompter.prompts(list(_sample(source, prompter)))
-            outcomes = [outcome for outcome, _ in sample if outcome]
+            rows = list(_sample(source, prompter))
+            outcomes = [outcome for outcome, _ in prompter.prompts(rows) if outcome]
             if texts := sorted(each.text for each in outcomes if isinstance(each, Fitted)):
                 priors = _estimate(prompter.question, texts, answerer, progress)
-                note = {"rows": len(texts), "priors": priors, "settings": _decisive(job, outcomes)}
+                matters = {
+                    "on_overflow": any(map(_is_long, outcomes)),
+                    "skip_empty": any(map(prompter.is_empty, rows)),
+                }
+                settings = {key: getattr(job, key) for key in matters if matters[key]}
+                note = {"rows": len(texts), "priors": priors, "settings": settings}
                 store.write_note(_name(job, prompter), note)
 
 
-def _decisive(job: Job, sample: Sequence[Fitted | Unfit]) -> dict[str, Any]:
-    """The job's keys that decided whether a row of the sample counts."""
-    long = any(each.cut if isinstance(each, Fitted) else each.kind == "too long" for each in sample)
-    return {"on_overflow": job.on_overflow} if long else {}
+def _is_long(outcome: Fitted | Unfit) -> bool:
+    return bool(outcome.cut) if isinstance(outcome, Fitted) else outcome.kind == "too long"
 
 
 def _estimate(question: Question, texts: Sequence[str], answerer: Answerer, progress: Progress) -> Priors:
@@ -133,6 +136,8 @@ def _name(job: Job, prompter: Prompter, *, full: bool = True) -> str:
     wording = repr((job.prompt, job.messages, prompter.question.spec.prompt, prompter.wording.description))
     if full:
         wording += json.dumps([[each.inserted, each.orders] for each in prompter.wording.templates])
+    if job.labels and prompter.question.preamble.row_examples:
+        wording += json.dumps([job.labels.nearest, job.embedder])
     return "priors " + prompter.question.key(wording).hex()
 
 

@@ -21,7 +21,7 @@ from batchgen.store.answers import AnswerStore
 from batchgen.store.notes import Real, Whole
 from batchgen.summary import Summary
 
-_COUNTS = ("rows", "ok", "truncated", "skipped", "errors")
+_COUNTS = ("rows", "ok", "truncated", "skipped", "errors", "empty")
 _KEPT_RUNS = 30
 
 
@@ -36,6 +36,7 @@ class _Figures(TypedDict):
     truncated: Whole
     skipped: Whole
     errors: Whole
+    empty: NotRequired[Whole]  # release 0.1.0 does not count them, and so its runs are planned again
     generated: Whole
     reused: Whole
     prompt_tokens: Whole
@@ -144,7 +145,9 @@ class History:
     def recall(self, stamp: str | None, summary: Summary) -> bool:
         """Fills `summary` in from the last run, if that one's output is still the right one."""
         last, output = self.last(), self._sink.stamp()
-        if not (last and "summary" in last and stamp and output) or last.get("stamps") != [stamp, output]:
+        if not (last and stamp and output) or last.get("stamps") != [stamp, output]:
+            return False
+        if any(name not in last.get("summary", ()) for name in _COUNTS):
             return False
         for name in _COUNTS:
             setattr(summary, name, last["summary"][name])

@@ -1,5 +1,6 @@
 """Decides which prompts to run, and in which order. A slot is one question about one output row."""
 
+import logging
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,8 @@ from batchgen.questions.prompter import Prompter, RowPrompt
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
 from batchgen.store.worksheet import Counts, Slot, Worksheet
+
+log = logging.getLogger(__name__)
 
 _NAMED_PROBLEMS = 3
 _REASON_TOKENS = 2048  # at most
@@ -93,6 +96,7 @@ class Planner:
     ) -> None:
         self.outcomes = Counter[str]()  # of the slots that are cut, or have no prompt
         self.problems: dict[int, str] = {}  # the first few rows that fail or are cut, with their reasons
+        self.empty = 0  # output rows that are asked about although their cells say nothing
         self._sheet = sheet
         self._state = state
         self._retry_errors = retry_errors
@@ -144,6 +148,14 @@ class Planner:
         demand = Demand(counts.pending, min(longest, state.model.config.context_length), shared_tokens)
         return Schedule(sheet, counts, len(checks), demand, lookup, verdicts.failed)
 
+    def warn_of_empty_rows(self) -> None:
+        if self.empty:
+            log.warning(
+                "In %s every column that the prompt uses is empty or only white space, so the model may "
+                "invent an answer. Set `skip_empty: true` to skip such rows.",
+                f"{self.empty:,} row{'s' * (self.empty != 1)}",
+            )
+
     def schedule_table(self, source: Source, prompters: Sequence[Prompter], samples: int) -> Schedule:
         """One slot for each sample of each question."""
         columns, count = dict.fromkeys(name for each in prompters for name in each.columns), 0
@@ -151,6 +163,10 @@ class Planner:
             rows = list(rows_of(batch))
             for row, *prompts in zip(rows, *(each.prompts(rows) for each in prompters), strict=True):
                 count += 1
+                for each, prompt in zip(prompters, prompts, strict=True):
+                    if prompt.outcome and not each.skip_empty and each.is_empty(row):
+                        self.empty += samples
+                        break
                 for sample in range(samples):
                     for number, (each, prompt) in enumerate(zip(prompters, prompts, strict=True)):
                         self.add(each.question, prompt, number, sample, row=each.for_check(row))

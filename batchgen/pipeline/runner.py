@@ -85,6 +85,8 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
         with state.until_published(), Worksheet(state.scratch) as sheet:
             planner = Planner(sheet, state, retry_errors=options.retry_errors, on_rows=progress.count_rows)
             schedule = rows.schedule(planner)
+            summary.empty = planner.empty
+            planner.warn_of_empty_rows()
             done = answer_pending(job, model, schedule, state.store, progress)
             record.answers, record.repeatable = schedule.counts.keyed, done.repeatable
             sink.publish(schema, _judged(rows, done.answers, progress), _metadata(rows, record.id))

@@ -128,7 +128,7 @@ def _prompter(
             f"{model.config.context_length - compiled.prompt_limit:,} for thinking and the answer. "
             "Shorten those, or use a model with a longer context.",
         )
-    return Prompter(name, wording, question, job.on_overflow == "truncate")
+    return Prompter(name, wording, question, job.on_overflow == "truncate", job.skip_empty)
 
 
 def _example(

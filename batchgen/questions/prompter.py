@@ -14,6 +14,7 @@ from batchgen.questions.question import Question
 
 SEPARATOR = "\n\n"
 _SKIPPED = Unfit("skipped", "every column that the prompt uses is NULL")
+_SKIPPED_EMPTY = Unfit("skipped", "every column that the prompt uses is NULL, empty or only white space")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Prompter:
     wording: Wording
     question: Question
     truncate: bool = False  # whether a row that is too long is shortened
+    skip_empty: bool = False
     labels: Labels | None = None
 
     @property
@@ -105,6 +107,8 @@ class Prompter:
         wording = self.wording
         if wording.columns and all(row[column] is None for column in wording.columns):
             return _SKIPPED
+        if self.skip_empty and self.is_empty(row):
+            return _SKIPPED_EMPTY
         try:
             while isinstance(fitted := self._fit(row, examples), Unfit) and examples:
                 examples = examples[1:]
@@ -120,6 +124,16 @@ class Prompter:
             reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
             return Unfit("failed", reason, f"{reason} {[row[column] for column in wording.columns]!r}")
 
+    def is_empty(self, row: Row) -> bool:
+        """Whether its cells say nothing, though not all are NULL."""
+        found = False
+        for column in self.wording.columns:
+            if (cell := row[column]) is not None:
+                if not _says_nothing(cell):
+                    return False
+                found = True
+        return found
+
     def for_check(self, row: Row) -> Row | None:
         """The cells that the job's `check` gets, if it has one."""
         check = self.question.check
@@ -131,3 +145,9 @@ class Prompter:
             turns = [turn for asked, answer in examples for turn in (["user", asked], ["assistant", answer])]
             text = json.dumps([*turns, ["user", text]], ensure_ascii=False)
         return fit_text(self.question, text)
+
+
+def _says_nothing(cell: object) -> bool:
+    if isinstance(cell, str | bytes):
+        return not cell or cell.isspace()
+    return isinstance(cell, list | dict) and not cell

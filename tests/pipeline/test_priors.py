@@ -20,7 +20,9 @@ TEXTS = ["the oak", "a heron", "moss", "tide tables"]
 @pytest.fixture
 def job(project):
     project.job(prompt="{{ params.ask }} {{ text }}", params={"ask": "Colour?", "day": "mon"}, calibrate=True)
-    return project.job(schema=None, choices=["red", "green", "blue"], confidence=True).rows(TEXTS)
+    return project.job(schema=None, choices=["red", "green", "blue"], confidence=True).rows(
+        TEXTS, note=["", *TEXTS[1:]]
+    )
 
 
 def answers(job):
@@ -46,6 +48,7 @@ CHANGES = {
         {"schema": described("the lazy dog")},
     ),
     "on_overflow": ({"prompt": "{{ text * (1500 if id == 0 else 1) }}"}, {"on_overflow": "truncate"}),
+    "skip_empty": ({"prompt": "{{ note }}"}, {"skip_empty": True}),
 }
 
 
@@ -73,7 +76,7 @@ def test_priors_belong_to_the_order_of_fields(job):
 def test_what_decides_no_prior_keeps_them_on_a_table_that_has_grown(job):
     job.run(None)
     job.job(params={"ask": "Other"}).run(None)
-    job.job(params={"ask": "Colour?", "day": "tue"}, on_overflow="truncate")
+    job.job(params={"ask": "Colour?", "day": "tue"}, on_overflow="truncate", skip_empty=True)
     assert job.rows([*TEXTS, "fox"]).run(None).generated == 1
 
 

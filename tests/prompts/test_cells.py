@@ -13,12 +13,12 @@ import pytest
 
 import batchgen
 from batchgen import JobError
-from batchgen.pipeline.frames import read_frame
 from batchgen.prompts.cell_types import CannotShow
 from batchgen.prompts.cells import rows_of, to_text
 from batchgen.prompts.frames import read_frame
 from batchgen.prompts.template import RowTemplate
 from batchgen.questions import first_rows
+from batchgen.questions.field_orders import FieldOrders
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 MONTHS = pd.period_range("2020-01", periods=2, freq="M")
@@ -27,7 +27,7 @@ TENSORS = np.float32([[[0.1, 2, 3], [4, 5, 6]]])
 
 def shown(values, template="{{ v }}"):
     table = values if isinstance(values, pa.Table) else read_frame({"v": values}).table
-    render = RowTemplate(template, table.schema, {}, None, str).render
+    render = RowTemplate(template, table.schema, {}, None, str, FieldOrders(None)).render
     return [render(row) for batch in table.to_batches() for row in rows_of(batch)]
 
 

@@ -22,7 +22,7 @@ from batchgen.text.suggestions import suggest
 
 log = logging.getLogger(__name__)
 
-KEYS: tuple[str, ...] = ("model", "system", "chat", "on_overflow", "state", "engine")
+KEYS: tuple[str, ...] = ("model", "system", "chat", "on_overflow", "skip_empty", "state", "engine")
 KEYS += tuple(key for key in INHERITED if key not in ("confidence", "calibrate"))  # those need a job
 YES, NO = "yes", "no"
 _REMEMBERED_FORMS = 256

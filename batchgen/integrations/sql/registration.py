@@ -57,7 +57,7 @@ def register_llm(
     """Add `llm_choice(prompt, labels)`, `llm_bool(prompt)` and `llm_json(prompt, schema)`.
 
     The keywords are a job's `system`, `chat`, `max_tokens`, `thinking`, `temperature`, `top_p`, `top_k`,
-    `seed`, `on_overflow`, `state` and `engine`. A row that fails gives NULL, and a warning is logged.
+    `seed`, `on_overflow`, `skip_empty`, `state` and `engine`. A row that fails gives NULL and a warning.
     """
     functions = LlmFunctions({"model": model, **keys}, _threads)
     _create(con, "llm_choice", functions.choice, 2, VARCHAR)

@@ -76,6 +76,8 @@ class Plan(Result):
     """Prompts that are not needed, since `labels` has the whole answer."""
     example_tokens: int = 0
     """About how many of `prompt_tokens` are the examples that `labels.nearest` adds."""
+    empty: int = 0
+    """Rows that are not skipped, although every column that a prompt uses is empty or only white space."""
 
 
 def make_plan(
@@ -92,6 +94,7 @@ def make_plan(
         with Worksheet(work.state.scratch) as sheet:
             planner = Planner(sheet, work.state, on_rows=_progress())
             scheduled = work.schedule(planner)
+            planner.warn_of_empty_rows()
             counts, outcomes, common = scheduled.counts, planner.outcomes, scheduled.demand.shared
             found = survey(scheduled.distinct())
             planning_seconds = time.monotonic() - started
@@ -140,6 +143,7 @@ def make_plan(
             estimate=predicted,
             labelled=outcomes["labelled"],
             example_tokens=examples,
+            empty=planner.empty,
         )
 
 
