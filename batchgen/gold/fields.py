@@ -48,7 +48,8 @@ def answer_fields(job: Job) -> list[AnswerField]:
 
 
 def _fields(job: Job, name: str | None, spec: QuestionSpec, form: AnswerFormat) -> Iterator[AnswerField]:
-    root = None if form.json_schema is None else read_schema(SchemaDocument(form.json_schema))
+    dialect = form.form.get("dialect", "javascript")
+    root = None if form.json_schema is None else read_schema(SchemaDocument(form.json_schema, dialect))
     for field in form.fields:
         path = (job.prefix + field.name,) if name is None else (job.prefix + name, field.name)
         place = (path, field.type, name, field.name)

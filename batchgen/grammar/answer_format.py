@@ -79,11 +79,15 @@ class AnswerFormat(ABC):
     def veto(self, prefix: bytes) -> Veto | None:
         return None
 
-    def _set_grammar(self, key: str, lark: str, source: str) -> None:
-        """Adopt a grammar that the job's `key` gave, once llguidance has accepted it."""
+    def _set_grammar(self, key: str, lark: str, source: str, keyed: str | None = None) -> None:
+        """Adopt a grammar that the job's `key` gave, once llguidance has accepted it.
+
+        The fingerprint takes `keyed` in its place: a narrower grammar, whose stored answers are still valid.
+        """
         if (matcher := byte_matcher(lark)).is_error():
             raise JobError(
                 f"{key}: the grammar cannot be compiled: {failure(matcher)}. Correct or simplify it"
             )
         self.lark = lark
-        self.fingerprint = hashlib.sha256(repr((GRAMMAR_VERSION, key, source, lark)).encode()).hexdigest()
+        identity = (GRAMMAR_VERSION, key, source, keyed or lark)
+        self.fingerprint = hashlib.sha256(repr(identity).encode()).hexdigest()

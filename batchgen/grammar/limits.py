@@ -10,6 +10,14 @@ MAX_GRAMMAR_BYTES = 4 << 20
 MAX_RULES = 50_000
 MAX_PATTERN = 20_000  # characters in a regular expression
 MAX_PATTERN_RANGES = 40_000  # in all its classes together; `\p{L}` has about 650
+MAX_PATTERN_PARTS = 200_000  # once its back-references are spelled out
+# A step takes a few microseconds. These count the work of reading patterns and of finding a text for them.
+MAX_PATTERN_STEPS = 700_000
+MAX_SCHEMA_PATTERN_STEPS = 1_000_000
+MAX_CHECK_SECONDS = 1.0  # for one answer, under a pattern that needs backtracking
+MAX_TERMINALS = 20_000  # different ones in a grammar's rules; llguidance's time grows with their square
+MAX_GBNF_RULES = 1_000
+MAX_UNICODE_CLASSES = 2_000  # such as `\w`, in a grammar's regular expressions
 MAX_SHORTEST = 20_000  # characters in the shortest answer
 MAX_ARROW_FIELDS = 20_000
 MAX_ARROW_DEPTH = 24  # deeper values are JSON text; Arrow and Parquet readers stop at about 64 levels

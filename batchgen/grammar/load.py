@@ -10,6 +10,7 @@ from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
 from batchgen.grammar.python_types import from_type
+from batchgen.grammar.regex.spelling import Dialect
 from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
 from batchgen.grammar.user_code import REFERENCE, imported
 from batchgen.text.encoding import read_text
@@ -23,19 +24,23 @@ def load_format(
     regex: str | None = None,
     grammar: str | None = None,
     base: Path,
+    dialect: Dialect = "javascript",
 ) -> AnswerFormat:
-    """At most one form is given, and none means free text. Paths and modules are looked up in `base`."""
+    """At most one form is given, and none means free text. Paths and modules are looked up in `base`.
+
+    `dialect` is that of the patterns in a schema that is given as a value.
+    """
     if choices is not None:
         return Choices(choices)
     if regex is not None:
         return RegexText(regex)
     if grammar is not None:
-        is_path = "\n" not in grammar and grammar.lower().endswith(".lark")
+        is_path = "\n" not in grammar and grammar.lower().endswith((".lark", ".gbnf"))
         return LarkText(read_text(base / grammar, MAX_SOURCE_BYTES) if is_path else grammar)
     if schema is None:
         return FreeText()
     if isinstance(schema, dict | bool | list) or type(schema) in (int, float):
-        return JsonFormat(schema)
+        return JsonFormat(schema, dialect)
     if isinstance(schema, str | Path):
         return _from_text(str(schema), base)
     return from_type(schema)

@@ -22,12 +22,14 @@ from pydantic_core import to_jsonable_python
 from batchgen.errors import JobError
 from batchgen.grammar.json_answers.columns import Columns
 from batchgen.grammar.json_answers.json_format import JsonFormat
+from batchgen.grammar.regex.spelling import Dialect
 from batchgen.grammar.schema.arrow_names import named_type
 from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.reader import read_schema
 from batchgen.grammar.schema.string_formats import LOCAL_DATE_TIME
 
 _MOST_FAULTS = 3
+_DIALECT: Dialect = "rust"  # of the engine that Pydantic matches patterns with
 
 
 class TypedFormat(JsonFormat):
@@ -35,10 +37,10 @@ class TypedFormat(JsonFormat):
 
     def __init__(self, kind: Any) -> None:
         self._adapter: TypeAdapter[Any] = TypeAdapter(_for_pydantic(kind, {}))
-        super().__init__(self._adapter.json_schema(schema_generator=_AnswerSchema))
+        super().__init__(self._adapter.json_schema(schema_generator=_AnswerSchema), _DIALECT)
         self._typed = self._columns
         if (stored := self._adapter.json_schema(schema_generator=_ColumnSchema)) != self.json_schema:
-            self._typed = Columns(read_schema(SchemaDocument(stored)))
+            self._typed = Columns(read_schema(SchemaDocument(stored, _DIALECT)))
         self.fields = self._typed.fields
 
     def objection(self, text: str) -> str | None:

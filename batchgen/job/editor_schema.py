@@ -18,7 +18,7 @@ _QUESTION = {
     "schema": "The answer's JSON Schema: inline, a .json or .yaml file, or module:Name for a Python type.",
     "choices": "In place of `schema`: the labels to choose from.",
     "regex": "In place of `schema`: a regular expression that the answer matches.",
-    "grammar": "In place of `schema`: a Lark grammar, inline or a .lark file.",
+    "grammar": "In place of `schema`: a Lark or GBNF grammar, inline or a .lark or .gbnf file.",
     "max_tokens": "The answer's budget. At the budget, the engine closes the answer so that it stays valid.",
     "thinking": "A token budget for reasoning before the answer.",
     "temperature": "0 always takes the likeliest token. More gives more variety.",

@@ -9,6 +9,7 @@ import sys
 from datetime import date
 from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 import pydantic
 import pytest
@@ -47,6 +48,11 @@ class Point:
         ({}, 'Any "text"\n😴', None, {"result": 'Any "text"\n😴'}),
         ({"choices": ["good", "so, so"]}, "so, so", "bad", {"result": "so, so"}),
         ({"choices": [1, 2, 10]}, "10", "3", {"result": 10}),
+        ({"choices": np.arange(3)}, "2", "3", {"result": 2}),
+        ({"choices": [np.float32(0.1), np.uint8(2)]}, "0.1", "0.2", {"result": 0.1}),
+        ({"choices": list(np.array([0.5, 1.5]))}, "1.5", "1", {"result": 1.5}),
+        ({"choices": list(np.array([True, False]))}, "true", "True", {"result": True}),
+        ({"schema": {"enum": list(np.arange(3))}}, "2", "3", {"result": 2}),
         ({"choices": [True, False]}, "false", "no", {"result": False}),
         ({"choices": ["<|im_end|>", "b"]}, "<|im_end|>", "<", {"result": "<|im_end|>"}),
         ({"regex": r"\w+/\d{2}"}, "é/12", "é/١٢", {"result": "é/12"}),
@@ -147,6 +153,7 @@ def test_each_job_gets_the_module_beside_it(tmp_path):
         ({"choices": [1, "1"]}, "both written 1"),
         ({"regex": "(a"}, "is not a regular expression"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": 'start: "a"\n-> alias'}, "cannot be compiled"),
         ({"grammar": "start: start"}, "Check that each rule can end"),
         ({"grammar": 'start: A\nA: "a" A'}, "the terminal A contains itself"),
     ],

@@ -1,9 +1,14 @@
 """Past a stated limit there is a refusal, and below it no crash."""
 
+import signal
+import threading
+
 import pytest
 
 from batchgen.errors import JobError
 from batchgen.grammar import load_format
+from batchgen.grammar.decoding import matchers
+from batchgen.grammar.schema import pattern_reader
 from tests.grammar.driver import follows, load, obj
 
 STRING = {"type": "string"}
@@ -49,6 +54,15 @@ TOO_LARGE = {
     "choices": lambda: {"choices": ["a" * (3 << 20)]},
     "grammar rules": lambda: {"grammar": "start: " + '("a")' * 60_000},
     "doubling terminals": lambda: {"grammar": doubling(60)},
+    "doubling rules": lambda: {"grammar": doubling(60).replace("T", "t")},
+    "a long branch": lambda: {"regex": "b|a{1000000000}"},
+    "a long branch of a pattern": lambda: {"schema": {"pattern": "b|(a{9999}){9999}"}},
+    "a long branch of a grammar": lambda: {"grammar": 'start: "b" | "a"{1000000000}'},
+    "doubling groups": lambda: {"regex": "()" + "".join(rf"(\{n}\{n})" for n in range(1, 60))},
+    "repeats to check": lambda: {"regex": r"(((a?){999}){0,1}\b){999}"},
+    "grammar classes": lambda: {"grammar": "start: /" + r"\w" * 500_000 + "/"},
+    "terminals": lambda: {"grammar": "start: " + "|".join(f'"{n}"' for n in range(21_000))},
+    "GBNF rules": lambda: {"grammar": "".join(f"r{n} ::= r{n + 1}\n" for n in range(5_000))},
 }
 
 
@@ -56,6 +70,29 @@ TOO_LARGE = {
 def test_the_refusal_states_the_limit(form):
     with pytest.raises(JobError, match=r"limit\s+of \d"):
         load(**form())
+
+
+def test_patterns_share_one_limit_on_their_work(monkeypatch):
+    monkeypatch.setattr(pattern_reader, "MAX_SCHEMA_PATTERN_STEPS", 20_000)
+    fields = {f"p{n}": STRING | {"pattern": f"^{n}[a-z]{{200}}$"} for n in range(20)}
+    assert load(schema=obj(a=fields["p0"])).fields
+    with pytest.raises(JobError, match=r"near #/properties/p\d+, .* together pass the limit"):
+        load(schema=obj(**fields))
+
+
+def test_ctrl_c_does_not_wait_for_a_large_grammar(monkeypatch):
+    is_over = threading.Event()
+
+    def compiling(lark):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        ended.append(is_over.wait(20))
+
+    ended = []
+    monkeypatch.setattr(matchers, "LLMatcher", type("Slow", (), {"grammar_from_lark": compiling}))
+    with pytest.raises(KeyboardInterrupt):
+        load(choices=[f"label {n}" for n in range(500)])
+    assert not ended
+    is_over.set()
 
 
 def test_a_large_file_is_refused(tmp_path):

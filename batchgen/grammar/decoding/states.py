@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from llguidance import LLMatcher
 
 from batchgen.grammar.answer import Language, PrefixSummary
-from batchgen.grammar.decoding.matchers import failure
+from batchgen.grammar.decoding.matchers import NO_FORCING, failure
 from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
 from batchgen.grammar.limits import MAX_CACHE_BYTES
 
@@ -121,7 +121,7 @@ class StateGraph:
         matcher.consume_tokens(chosen)
         if forced := self._vocabulary.forced(matcher):
             matcher.consume_tokens(forced)
-        return forced, bool(matcher.compute_ff_bytes())
+        return forced, not self._language.lark.endswith(NO_FORCING) and bool(matcher.compute_ff_bytes())
 
     def _revive(self, state: State, tokens: Sequence[int]) -> LLMatcher:
         """Copies of a matcher share one lexer, which grows with every row and fails for good when full."""

@@ -1,17 +1,19 @@
 """The Arrow type of each node, and how a parsed JSON value becomes a value of that type."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.grammar.limits import MAX_ARROW_DEPTH, MAX_ARROW_FIELDS
-from batchgen.grammar.schema.arrow_names import named_type
+from batchgen.grammar.schema.arrow_names import constrain_numbers, decimal_pattern, named_type
 from batchgen.grammar.schema.numbers import INT64, Numbers
 from batchgen.grammar.schema.shapes import (
     Array,
@@ -48,6 +50,7 @@ def _time(text: str) -> time:
     return _timestamp(f"2000-01-02T{text}").time()
 
 
+_AS_TEXT = {None, "json", "string", "large_string"}
 _JSON = ColumnType(pa.string(), to_json)
 _FLOAT = ColumnType(pa.float64(), float)
 _PLAIN = {
@@ -69,11 +72,20 @@ class Columns:
         self.has_decimals = False
         self._recursive = _on_cycles(root)
         self._count = 0
+        self._typed: set[SchemaNode] = set()
         members = None if root.arrow else self._members([root])
         self.is_record = members is not None
         named = {name: self._column(nodes, 1) for name, nodes in (members or {"result": [root]}).items()}
         self._columns = named
         self.fields = tuple(pa.field(name, column.type) for name, column in named.items())
+        ignored = (
+            n for n in reachable(root) if n not in self._typed and {n.arrow, *n.branch_arrows} - _AS_TEXT
+        )
+        self.warnings = tuple(
+            f"schema: `x-arrow` at {node.pointer} limits the values, but does not set a column's type: "
+            "it is inside a JSON column, or in a union with values that it cannot hold"
+            for node in islice(ignored, 1)
+        )
 
     def parse(self, text: str) -> Any:
         return json.loads(text, parse_float=SpelledFloat) if self.has_decimals else json.loads(text)
@@ -118,8 +130,10 @@ class Columns:
             )
         shapes = [shape for node in nodes for shape in _not_null(node)]
         kinds = {kind for shape in shapes for kind in _kinds(shape)}
-        if named := next((node for node in nodes if node.arrow), None):
-            return self._named(named, kinds)
+        if column := self._named(nodes, shapes, kinds):
+            self._typed.update(nodes)
+            self.has_decimals |= pa.types.is_decimal(column.type)
+            return column
         if kinds <= {"string", *_FORMATS}:
             return _FORMATS.get(kinds.pop(), _PLAIN["string"]) if len(kinds) == 1 else _PLAIN["string"]
         if kinds in ({"boolean"}, {"integer"}):
@@ -141,32 +155,71 @@ class Columns:
             return _JSON
         return ColumnType(pa.list_(item.type), item.convert and (lambda items: list(map(item.value, items))))
 
-    def _named(self, node: SchemaNode, kinds: set[str]) -> ColumnType:
-        arrow_type = named_type(node.arrow)
-        assert arrow_type is not None
-        numeric = {"integer", "number"}
-        if node.arrow == "json":
-            return _JSON
-        if pa.types.is_decimal(arrow_type) and kinds <= {*numeric, "string"}:
-            self.has_decimals = True
-            return ColumnType(arrow_type, _fitting(arrow_type, lambda v: Decimal(getattr(v, "text", str(v)))))
-        if pa.types.is_integer(arrow_type) and kinds <= {"integer"}:
-            return ColumnType(arrow_type, _fitting(arrow_type, int))
-        if pa.types.is_floating(arrow_type) and kinds <= numeric:
-            return ColumnType(arrow_type, float)
-        if node.arrow in ("string", "large_string"):
-            return ColumnType(arrow_type, None if kinds <= {"string", *_FORMATS} else _JSON.convert)
-        for kind, column in (*_FORMATS.items(), ("boolean", _PLAIN["boolean"])):
-            if column.type == arrow_type and kinds <= {kind}:
+    def _named(self, nodes: Sequence[SchemaNode], shapes: list[Shape], kinds: set[str]) -> ColumnType | None:
+        """Of the types that `x-arrow` names here or in a union's branches, one that holds every value."""
+        own = [node for node in nodes if node.arrow]
+        branches = sorted((name for node in nodes for name in node.branch_arrows), key=_width, reverse=True)
+        for name in dict.fromkeys([*(str(node.arrow) for node in own), *branches]):
+            column = _column_of(name, kinds)
+            if column and all(_holds(name, column, shape) for shape in shapes):
                 return column
+        if not own:
+            return None
+        column = _column_of(str(own[0].arrow), kinds)
+        if column is None:
+            value = f"a value of type {' or '.join(sorted(kinds))}"
+        elif (value := next((text for shape in shapes for text in _misfits(column, shape)), "")) == "":
+            return column  # `check` turns away what another variant of the object allows beyond it
         raise JobError(
-            f"schema: `x-arrow` at {node.pointer} names {node.arrow}, which cannot hold a value of type "
-            f"{' or '.join(sorted(kinds))}. Change it, or the property's `type`"
+            f"schema: `x-arrow` at {own[0].pointer} names {own[0].arrow}, which cannot hold {value:.80}. "
+            "Change it, or the property's `type` or `enum`"
         )
 
 
+def _width(name: str) -> int:
+    arrow_type = named_type(name)
+    return 0 if name in _AS_TEXT or arrow_type is None else arrow_type.bit_width
+
+
+def _column_of(name: str, kinds: set[str]) -> ColumnType | None:
+    arrow_type: pa.DataType = named_type(name)
+    numeric = {"integer", "number"}
+    if name == "json":
+        return _JSON
+    if pa.types.is_decimal(arrow_type) and kinds <= {*numeric, "string"}:
+        return ColumnType(arrow_type, _fitting(arrow_type, lambda v: Decimal(getattr(v, "text", str(v)))))
+    if pa.types.is_integer(arrow_type) and kinds <= {"integer"}:
+        return ColumnType(arrow_type, _fitting(arrow_type, int))
+    if pa.types.is_floating(arrow_type) and kinds <= numeric:
+        return ColumnType(arrow_type, float)
+    if name in ("string", "large_string"):
+        return ColumnType(arrow_type, None if kinds <= {"string", *_FORMATS} else _JSON.convert)
+    columns = (*_FORMATS.items(), ("boolean", _PLAIN["boolean"]))
+    return next((column for kind, column in columns if column.type == arrow_type and kinds <= {kind}), None)
+
+
+def _holds(name: str, column: ColumnType, shape: Shape) -> bool:
+    if isinstance(shape, Numbers):
+        return constrain_numbers(shape, name).lark() == shape.lark()
+    if isinstance(shape, Text) and pa.types.is_decimal(column.type):
+        return decimal_pattern(column.type) in shape.patterns
+    return not any(_misfits(column, shape))
+
+
+def _misfits(column: ColumnType, shape: Shape) -> Iterator[str]:
+    """The grammar keeps to a type's range, but the values of an `enum` are as their author wrote them."""
+    for text in shape.texts if isinstance(shape, Constants) and column.convert else ():
+        try:
+            value = column.value(json.loads(text, parse_float=SpelledFloat))
+            stored = pa.scalar(value, column.type).as_py()
+        except (ValueError, ArithmeticError):
+            yield text
+        else:
+            if isinstance(stored, float) and not math.isclose(stored, value, rel_tol=1e-6):
+                yield text
+
+
 def _fitting(arrow_type: pa.DataType, convert: Convert) -> Convert:
-    # The grammar keeps to the type's range, but the values of an `enum` are as their author wrote them.
     def checked(value: Any) -> Any:
         pa.scalar(converted := convert(value), arrow_type)
         return converted

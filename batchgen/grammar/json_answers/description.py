@@ -99,6 +99,7 @@ def _shape_phrase(shape: Shape, depth: int) -> str:
     if isinstance(shape, Text):
         kind = _FORMATS.get(shape.format or "", shape.format) or "string"
         kind += "".join(f" matching {source}" for source in shape.patterns)
+        kind += "".join(f", {bound}" for bound in shape.bounds)
         return kind + _count(shape.strings.min_length, shape.strings.max_length, "characters")
     if isinstance(shape, Numbers):
         words = ["integer" if shape.integer else "number"]

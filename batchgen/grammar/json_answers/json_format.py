@@ -24,6 +24,7 @@ from batchgen.grammar.json_answers.partial import Partial, is_too_deep, read_par
 from batchgen.grammar.json_answers.prefixes import summarise_json
 from batchgen.grammar.json_answers.unique import repeat_veto, unique_arrays, without_repeats
 from batchgen.grammar.limits import MAX_ANSWER_DEPTH
+from batchgen.grammar.regex.spelling import Dialect
 from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.numbers import Numbers
 from batchgen.grammar.schema.reader import read_schema
@@ -41,21 +42,26 @@ from batchgen.text.digits import SpelledFloat
 
 
 class JsonFormat(AnswerFormat):
-    def __init__(self, schema: object) -> None:
-        document = SchemaDocument(schema)
+    def __init__(self, schema: object, dialect: Dialect = "javascript") -> None:
+        """`dialect` is that of the schema's patterns."""
+        document = SchemaDocument(schema, dialect)
         self._root = root = read_schema(document)
         self._validator = document.validator(document.root)
         settle(root)
         self._columns = Columns(root)
-        self._set_grammar("schema", write_lark(root), to_json(document.source))
+        keyed = _for_key(document) or root
+        lark = write_lark(root)
+        self._set_grammar(
+            "schema", lark, to_json(document.source), lark if keyed is root else write_lark(keyed)
+        )
         self.json_schema = document.source
-        self.form = {"schema": document.source}
-        self.warnings = document.warnings()
+        self.form = {"schema": document.source, "dialect": dialect}
+        self.warnings = document.warnings() + self._columns.warnings
         self.fields, self.is_record = self._columns.fields, self._columns.is_record
         self.labels = _labels(root)
         self._unique = unique_arrays(root)
         self.has_vetoes = any(shape.unique_labels for shape in self._unique)
-        self.usual_tokens = usual_tokens(root)
+        self.usual_tokens = usual_tokens(keyed)
         self.shortest = (Closed(root.shortest or "", tuple(field.name for field in self.fields)),)
 
     def describe(self) -> str:
@@ -148,6 +154,16 @@ class JsonFormat(AnswerFormat):
             for index, name in enumerate(names)
             if name not in finished and (index >= reached or name in value)
         )
+
+
+def _for_key(document: SchemaDocument) -> SchemaNode | None:
+    """The reading that the keys of stored answers are made from, where it can be another one."""
+    if document.root.patterns.known:
+        with suppress(JobError):
+            root = read_schema(SchemaDocument(document.source, document.root.patterns.dialect, for_key=True))
+            settle(root)
+            return root
+    return None
 
 
 def _as_written(value: Any) -> str:

@@ -15,12 +15,13 @@ def open_json_labels(root: SchemaNode, prefix: bytes) -> OpenLabels | None:
         if frame.awaits_key:
             return None
         if frame.is_object:
-            found = [
-                shape.member(json.loads(frame.keys[-1])) for shape in shapes if isinstance(shape, Object)
-            ]
-        else:
-            found = [shape.item(len(frame.items)) for shape in shapes if isinstance(shape, Array)]
-        nodes, path = [node for node in found if node], f"{path}/{frame.keys[-1] if frame.is_object else '*'}"
+            step = frame.keys[-1]
+            found = [shape.member(json.loads(step)) for shape in shapes if isinstance(shape, Object)]
+        else:  # a list's items share one place, and each position of a tuple has its own
+            arrays = [shape for shape in shapes if isinstance(shape, Array)]
+            position = min(len(frame.items), max((len(shape.first) for shape in arrays), default=0))
+            step, found = str(position or "*"), [shape.item(len(frame.items)) for shape in arrays]
+        nodes, path = [node for node in found if node], f"{path}/{step}"
 
     listed = [constants(node) for node in nodes]
     if None in listed or not (

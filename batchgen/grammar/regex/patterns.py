@@ -5,11 +5,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import groupby
 from typing import Any
 
-from batchgen.grammar.limits import MAX_PATTERN, MAX_PATTERN_RANGES
+import regex
+
+from batchgen.grammar.limits import MAX_PATTERN, MAX_PATTERN_PARTS, MAX_PATTERN_STEPS, MAX_SHORTEST
 from batchgen.grammar.regex import charsets
 from batchgen.grammar.regex.charsets import Ranges
+from batchgen.grammar.regex.spelling import Dialect, as_python, check_ranges, for_regex_module
 
 # The standard library's parser has no public name, but its trees have long been stable.
 _parser: Any = import_module("re._parser")
@@ -53,76 +57,78 @@ class Pattern:
     required: tuple[Regex, ...]
     forbidden: tuple[Regex, ...]
     exact: bool
+    cost: int  # of reading it, in steps
 
 
-def parse_pattern(source: str, *, search: bool, unicode: bool = False) -> Pattern:
+def parse_pattern(
+    source: str, *, search: bool, dialect: Dialect = "javascript", for_key: bool = False
+) -> Pattern:
     r"""Raises ValueError. With `search` the match may be anywhere, as in JSON Schema.
 
-    Without `unicode`, `\w` and its kin hold only what both JavaScript and Python agree on. `\d` always
-    does, since nobody who writes it wants Oriya digits.
+    In JavaScript's dialect `\w` and its kin hold only what Python agrees on, since either may read the
+    answer. In Python's, `\d` holds only 0 to 9, since nobody who writes it wants Oriya digits.
+
+    The keys of stored answers hash a grammar, and `for_key` gives the reading that they are made from. It
+    allows fewer texts than the pattern does, and must never change.
     """
     if len(source) > MAX_PATTERN:
         raise ValueError(f"it is longer than the limit of {MAX_PATTERN:,} characters")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # `[[` and `--` in a class are ordinary characters
-            tree = _parser.parse(_as_python(strict_spelling(source)))
-        translator = _Translator(tree.state.flags, unicode)
+        tree = _parse(python := as_python(source, dialect, joins_surrogates=not for_key))
+        translator = _Translator(tree.state.flags, dialect, for_key)
         required, forbidden = list[Regex](), list[Regex]()
         items = list(tree)
         anchored = bool(items) and _is_anchor(items[0], "AT_BEGINNING")
         items = items[anchored:]
         while (anchored or not search) and items and _is_lookahead(items[0]):
             operation, (_, body) = items.pop(0)
+            omitted = translator.omitted
             ahead = translator.concat(list(body), left=False, right=True)
-            (required if operation.name == "ASSERT" else forbidden).append(ahead)
+            if operation.name == "ASSERT":
+                required.append(ahead)
+            elif translator.omitted == omitted or for_key:  # or it would forbid too much
+                forbidden.append(ahead)
         main = translator.concat(items, left=search and not anchored, right=search)
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(getattr(error, "msg", "it is too large")) from error
-    return Pattern(source, (main, *required), tuple(forbidden), translator.exact)
+    cost = 50 + len(python) + translator.steps
+    return Pattern(source, (main, *required), tuple(forbidden), not translator.omitted, cost)
 
 
-def strict_spelling(source: str) -> str:
-    r"""JavaScript reads the dash in `[\w-.]`, and `\<`, as plain characters. Python or Rust would not."""
-    pieces, in_class = [""], False
-    for piece in re.findall(r"\\.|.", source, re.S):
-        in_class = piece != "]" if in_class else piece == "["
-        if in_class and piece == "-" and pieces[-1].lower() in (r"\w", r"\d", r"\s"):
-            piece = r"\-"
-        pieces.append(piece[1] if piece in (r"\<", r"\>") else piece)
-    return "".join(pieces)
+def backtracking(source: str) -> regex.Pattern[str] | None:
+    """A Python pattern for an engine that, unlike `re`, can be given a timeout. None if it is too large."""
+    python = as_python(source, "python")
+    if _unrolled(_parse(python)) > MAX_PATTERN_PARTS:
+        return None
+    try:
+        return regex.compile(for_regex_module(python), regex.VERSION0)
+    except (regex.error, RecursionError) as error:
+        raise ValueError(getattr(error, "msg", "it is too large")) from error
 
 
-def _as_python(source: str) -> str:
-    """Respell what JavaScript has and Python lacks."""
-    pieces, in_class = list[str](), False
-    count = 0
-    for piece in re.findall(r"\\[pPu]\{[^}]*\}|\\c[A-Za-z]|\\k<\w+>|\\.|\(\?<(?=\w)|\[\^\]|.", source, re.S):
-        if piece[:3] in (r"\p{", r"\P{"):
-            if not (ranges := charsets.category(piece[3:-1])):
-                raise ValueError(rf"{piece} is not a general category such as \p{{L}}. List the characters")
-            ranges = ranges if piece[1] == "p" else charsets.complement(ranges)
-            _check_ranges(count := count + len(ranges))
-            spelled = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)
-            piece = spelled if in_class else f"[{spelled}]"
-        elif piece.startswith(r"\u{"):
-            piece = rf"\U{piece[3:-1]:0>8}"
-        elif piece.startswith(r"\c") and len(piece) == 3:
-            piece = rf"\x{ord(piece[2]) % 32:02x}"
-        elif piece.startswith(r"\k<"):
-            piece = f"(?P={piece[3:-1]})"
-        elif not in_class:
-            in_class = piece == "["
-            piece = {"(?<": "(?P<", "[^]": r"[\x00-\U0010ffff]", r"\z": r"\Z"}.get(piece, piece)
-        else:
-            in_class = not piece.endswith("]") or piece == r"\]"
-        pieces.append(piece)
-    return "".join(pieces)
+def _parse(python: str) -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # `[[` and `--` in a class are ordinary characters
+        return _parser.parse(python)
 
 
-def _check_ranges(count: int) -> None:
-    if count > MAX_PATTERN_RANGES:
-        raise ValueError(f"its classes pass the limit of {MAX_PATTERN_RANGES:,} ranges")
+def _unrolled(tree: Any) -> int:
+    """The size of a parser's tree, with each repeat written as often as it is required.
+
+    The `regex` module prepares a run of plain characters in cubic time, which its timeout does not cover.
+    """
+    size, stack = 0, [(tree, 1)]
+    while stack:
+        part, times = stack.pop()
+        if isinstance(part, tuple) and len(part) == 2 and getattr(part[0], "name", "").endswith("_REPEAT"):
+            stack.append((part[1][2], times * max(1, part[1][0])))
+        elif isinstance(part, tuple | list | _parser.SubPattern):
+            size += times * isinstance(part, tuple)
+            stack += [(inner, times) for inner in part]
+        if isinstance(part, _parser.SubPattern):
+            runs = groupby(part, key=lambda item: item[0].name == "LITERAL")
+            size += sum(len(list(run)) ** 3 // 1_000 for is_plain, run in runs if is_plain)
+    return size
 
 
 def _is_anchor(item: Any, name: str) -> bool:
@@ -136,12 +142,14 @@ def _is_lookahead(item: Any) -> bool:
 class _Translator:
     """`left` and `right` say whether any text may come before or after; None when not at that edge."""
 
-    def __init__(self, flags: int, unicode: bool) -> None:
-        self.exact = True
+    def __init__(self, flags: int, dialect: Dialect, for_key: bool) -> None:
+        self.omitted = 0  # assertions and the like, which no tree expresses
+        self.steps = 0
         self._flags = flags
-        self._unicode = unicode and not flags & re.ASCII
-        self._ranges = 0
-        self._groups: dict[int, Regex] = {}
+        self._dialect = "javascript" if for_key and dialect == "rust" else dialect
+        self._for_key = for_key
+        self._ranges = self._parts = 0
+        self._groups: dict[int, tuple[Regex, int]] = {}  # each with its count of parts
 
     def concat(self, items: Sequence[Any], left: bool | None = None, right: bool | None = None) -> Regex:
         while left is not None and items and _is_anchor(items[0], "AT_BEGINNING"):
@@ -159,12 +167,16 @@ class _Translator:
 
     def _item(self, item: Any, left: bool | None, right: bool | None) -> Regex:
         operation, argument = item[0].name, item[1]
+        self._count(1)
         if operation == "BRANCH":
+            _check_length(max(option.getwidth()[0] for option in argument[1]))
             return Either(tuple(self.concat(list(option), left, right) for option in argument[1]))
         if operation == "SUBPATTERN":
             number, added, removed, body = argument
             outer, self._flags = self._flags, (self._flags | added) & ~removed
-            group = self._groups[number] = self.concat(list(body), left, right)
+            parts = self._parts
+            group = self.concat(list(body), left, right)
+            self._groups[number] = group, self._parts - parts
             self._flags = outer
             return group
         core = self._core(operation, argument)
@@ -176,17 +188,21 @@ class _Translator:
         if operation == "NOT_LITERAL":
             return self._chars([(argument, argument)], negated=True)
         if operation == "ANY":
-            return self._chars([] if self._flags & re.S else charsets.of("\n\r\u2028\u2029"), negated=True)
+            ends = "\n\r\u2028\u2029" if self._dialect == "javascript" or self._for_key else "\n"
+            return self._chars([] if self._flags & re.S else charsets.of(ends), negated=True)
         if operation == "IN":
             return self._class(argument)
-        self.exact &= operation in ("MAX_REPEAT", "MIN_REPEAT")
+        self.omitted += operation not in ("MAX_REPEAT", "MIN_REPEAT")
         if operation.endswith("_REPEAT"):
             low, high, body = argument
+            _check_length(max(low, 1) * body.getwidth()[0])
             return Repeat(self.concat(list(body)), low, None if high == _parser.MAXREPEAT else high)
         if operation == "ATOMIC_GROUP":
             return self.concat(list(argument))
         if operation == "GROUPREF":
-            return self._groups.get(argument, ANYTHING)
+            group, parts = self._groups.get(argument, (ANYTHING, 0))
+            self._count(parts)
+            return group
         return ANYTHING if operation == "GROUPREF_EXISTS" else EMPTY
 
     def _class(self, members: Sequence[Any]) -> Regex:
@@ -200,17 +216,49 @@ class _Translator:
             else:
                 inverse = "NOT" in argument.name
                 letter = argument.name.rpartition("_")[2][0].lower()
-                excluded = inverse != negated and not self._flags & re.ASCII
-                wide = excluded or (self._unicode and letter != "d")
-                found = charsets.shorthand(letter, unicode=wide)
+                found = self._shorthand(letter, excluded=inverse != negated)
                 ranges += charsets.complement(found) if inverse else found
-        if not negated and {r"CATEGORY_SPACE", r"CATEGORY_NOT_SPACE"} <= {str(a) for _, a in members}:
-            return Chars(charsets.ANY)
+        names = {str(argument) for _, argument in members}
+        for name in ("SPACE",) if self._for_key else ("SPACE", "WORD", "DIGIT"):
+            if not negated and {f"CATEGORY_{name}", f"CATEGORY_NOT_{name}"} <= names:
+                return Chars(charsets.ANY)
         return self._chars(ranges, negated=negated)
+
+    def _shorthand(self, letter: str, *, excluded: bool) -> Ranges:
+        """Where readers differ, what is `excluded` is taken widely and what is allowed narrowly."""
+        if self._dialect == "rust":
+            return charsets.matching("\\" + letter)
+        is_python = self._dialect == "python"
+        wide = "sw" if is_python else "" if self._for_key else "s"
+        is_wide = not self._flags & re.ASCII and (excluded or letter in wide)
+        found = charsets.python_shorthand(letter, unicode=is_wide)
+        if letter != "s" or not is_wide or (is_python and not self._for_key):
+            return found
+        if excluded or is_python:
+            return charsets.union([*found, *charsets.of("\ufeff")])
+        return charsets.subtract(found, charsets.of("\x1c\x1d\x1e\x1f\x85"))
 
     def _chars(self, ranges: Sequence[tuple[int, int]], *, negated: bool) -> Regex:
         self._ranges += len(ranges)
-        _check_ranges(self._ranges)
+        check_ranges(self._ranges)
+        self._count(len(ranges))
         merged = charsets.union(ranges)
-        outside = charsets.complement(charsets.either_case(merged) if self._flags & re.I else merged)
+        self.steps += 8 + len(ranges)
+        if self._flags & re.I:
+            self.steps += min(1_500, sum(high - low for low, high in merged))
+            if self.steps > MAX_PATTERN_STEPS:
+                raise ValueError(f"reading it passes the limit of {MAX_PATTERN_STEPS:,} steps")
+            merged = charsets.either_case(merged, 0x52F) if self._for_key else charsets.either_case(merged)
+        outside = charsets.complement(merged)
         return Chars(outside if negated else charsets.complement(outside))
+
+    def _count(self, parts: int) -> None:
+        self._parts += parts
+        if self._parts > MAX_PATTERN_PARTS:
+            raise ValueError(f"its back-references pass the limit of {MAX_PATTERN_PARTS:,} parts")
+
+
+def _check_length(shortest: int) -> None:
+    """llguidance writes out all that a pattern forces, however long."""
+    if shortest > MAX_SHORTEST:
+        raise ValueError(f"a part's shortest match is longer than the limit of {MAX_SHORTEST:,} characters")

@@ -51,14 +51,14 @@ def decimal_pattern(arrow_type: pa.DataType) -> str:
     return f"^-?{digits}" + rf"(\.[0-9]{{1,{arrow_type.scale}}})?" * bool(arrow_type.scale) + "$"
 
 
-def constrain_numbers(numbers: Numbers, site: Site) -> Numbers:
-    arrow_type = checked_type(site)
-    if bounds := INTEGER_FORMATS.get(site.get("x-arrow")):
+def constrain_numbers(numbers: Numbers, name: str) -> Numbers:
+    arrow_type = named_type(name)
+    if bounds := INTEGER_FORMATS.get(name):
         return replace(numbers, integer=True).above(Fraction(bounds[0])).below(Fraction(bounds[1]))
-    if pa.types.is_decimal(arrow_type):
+    if arrow_type and pa.types.is_decimal(arrow_type):
         limit = Fraction(10 ** (arrow_type.precision - arrow_type.scale))
         numbers = numbers.above(-limit, exclusive=True).below(limit, exclusive=True)
         return numbers.multiple_of(Fraction(1, 10**arrow_type.scale))
-    if pa.types.is_float32(arrow_type):
+    if name == "float32":
         return numbers.above(-_LARGEST_FLOAT32).below(_LARGEST_FLOAT32)
     return numbers

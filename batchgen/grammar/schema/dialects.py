@@ -3,10 +3,11 @@
 Each function changes a working copy in place, and keeps its meaning.
 """
 
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, unquote
 
-from batchgen.grammar.regex.patterns import strict_spelling
+from batchgen.grammar.regex.spelling import Dialect, strict_spelling
 from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, steps_of, walk
 
 _ANNOTATION_TYPES = {"examples": list, "deprecated": bool, "readOnly": bool, "writeOnly": bool}
@@ -22,8 +23,11 @@ def standardise(root: Site) -> None:
         schema.pop("$schema", None)  # an unknown one would be fetched
         if isinstance(types := site.get("type"), list):  # YAML's `[string, null]` has no quotes
             schema["type"] = ["null" if name is None else name for name in types]
+        elif isinstance(types, str):  # Gemini's are in capitals
+            schema["type"] = types.lower() if types.isupper() else types
         _mend_annotations(schema)
-        _respell_patterns(schema)
+        _respell_patterns(schema, root.patterns.dialect)
+        _leave_date_flags(schema)
         for keyword in (*REFERENCES, "$id"):
             if isinstance(schema.get(keyword), str):  # generators name definitions such as `Page[Item]`
                 schema[keyword] = quote(schema[keyword], safe=_URI_CHARACTERS)
@@ -52,7 +56,7 @@ def _drop_unused_components(root: Site) -> None:
     """An API's other definitions may refer to other files, or be invalid."""
     if not (unused := {site.pointer: site for site in components(root)}):
         return
-    used = [Site("#", {key: value for key, value in root.schema.items() if key != "components"})]
+    used = [replace(root, schema={key: value for key, value in root.schema.items() if key != "components"})]
     used += [unused.pop(at) for at, site in list(unused.items()) if site.has("$id") or site.has("$anchor")]
     for part in used:
         for site in walk(part):
@@ -76,11 +80,21 @@ def _mend_annotations(schema: dict[str, Any]) -> None:
             schema[keyword] = str(schema[keyword])
 
 
-def _respell_patterns(schema: dict[str, Any]) -> None:
+def _leave_date_flags(schema: dict[str, Any]) -> None:
+    """Early versions of Ajv have flags beside a date's bounds, as draft 4 has beside a number's."""
+    for end in ("Minimum", "Maximum"):
+        flag, bound = f"formatExclusive{end}", f"format{end}"
+        if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
+
+
+def _respell_patterns(schema: dict[str, Any], dialect: Dialect) -> None:
     if isinstance(schema.get("pattern"), str):
-        schema["pattern"] = strict_spelling(schema["pattern"])
+        schema["pattern"] = strict_spelling(schema["pattern"], dialect)
     if isinstance(patterns := schema.get("patternProperties"), dict):
-        schema["patternProperties"] = {strict_spelling(source): each for source, each in patterns.items()}
+        schema["patternProperties"] = {
+            strict_spelling(source, dialect): each for source, each in patterns.items()
+        }
 
 
 def _apply_nullable(schema: dict[str, Any]) -> bool:

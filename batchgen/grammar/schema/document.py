@@ -3,16 +3,22 @@
 import difflib
 import json
 import math
+from datetime import date, time
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
 import jsonschema_rs
+import numpy as np
 
 from batchgen.errors import JobError
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_SOURCE_BYTES
+from batchgen.grammar.regex.spelling import Dialect
+from batchgen.grammar.schema import date_bounds
 from batchgen.grammar.schema.dialects import leave_draft_4, standardise
+from batchgen.grammar.schema.pattern_reader import PatternReader
 from batchgen.grammar.schema.sites import ASSERTIONS, REFERENCES, Site, components, pointer_to, steps_of, walk
 from batchgen.grammar.schema.string_formats import INTEGER_FORMATS, OTHER_FORMATS, STRING_FORMATS
+from batchgen.grammar.schema.wrappers import unwrapped
 
 _BASE = "https://schema.invalid/root.json"
 _DRAFTS: dict[str, tuple[int, Any]] = {
@@ -45,11 +51,12 @@ _EXPECTED = {
 
 
 class SchemaDocument:
-    def __init__(self, schema: object) -> None:
-        self.source = _plain_copy(schema)
+    def __init__(self, schema: object, dialect: Dialect = "javascript", *, for_key: bool = False) -> None:
+        """`dialect` is that of its patterns, and `for_key` is as for `parse_pattern`."""
+        self.source = unwrapped(_plain_copy(schema))
         if not isinstance(self.source, dict | bool):
             raise JobError("schema: expected a JSON Schema, such as {type: object, properties: {...}}")
-        self.root = Site("#", _plain_copy(self.source))
+        self.root = Site("#", _plain_copy(self.source), PatternReader(dialect, for_key=for_key))
         declared = str(self.root.get("$schema", ""))
         standardise(self.root)
         self._draft = self._choose_draft(declared)
@@ -104,6 +111,9 @@ class SchemaDocument:
     def _remark(self, site: Site, keyword: str) -> str | None:
         if keyword in ASSERTIONS and keyword != "$ref" and site.has("$ref") and self.ref_hides_siblings:
             return f"has no effect beside `$ref` in {self._draft}. Put the two in an `allOf`"
+        if keyword in date_bounds.KEYWORDS:
+            is_read = any(bound.keyword == keyword for bound in date_bounds.date_bounds(site.schema))
+            return None if is_read else "is not a date or time that suits `format`, and is not enforced"
         if keyword == "format":
             name = site.get("format")
             if name in INTEGER_FORMATS and site.get("type") in ("string", "number"):
@@ -119,7 +129,13 @@ class SchemaDocument:
 
     def _compile(self, site: Site) -> jsonschema_rs.Validator:
         number, validator_class = _DRAFTS[self._draft]
-        options: dict[str, Any] = {"validate_formats": True, "offline": True}
+        options: dict[str, Any] = {
+            "validate_formats": True,
+            "offline": True,
+            "keywords": date_bounds.VALIDATORS,
+        }
+        if self.root.patterns.dialect == "rust":
+            options["pattern_options"] = jsonschema_rs.FancyRegexOptions(syntax="engine")
         validator: jsonschema_rs.Validator
         if site.derived:
             validator = jsonschema_rs.Draft202012Validator(site.schema, **options)
@@ -213,6 +229,13 @@ def _invalid(error: Exception, within: str = "#") -> JobError:
     return JobError(f"schema: not a valid JSON Schema: {reason}")
 
 
+def plain_scalar(value: object) -> object:
+    """Python's own value for one of NumPy's. A `float32` keeps the digits that it is printed with."""
+    if isinstance(value, np.floating):
+        return float(str(value))
+    return value.item() if isinstance(value, np.integer | np.bool_ | np.str_) else value
+
+
 def _is_infinite_default(key: object, value: object) -> bool:
     """Pydantic writes these, which JSON cannot hold and no answer depends on."""
     return key == "default" and isinstance(value, float) and not math.isfinite(value)
@@ -237,6 +260,9 @@ def _plain_copy(schema: object) -> Any:
         if isinstance(value, dict):
             kept = ((key, item) for key, item in value.items() if not _is_infinite_default(key, item))
             return {copy(str(key), path): copy(item, (*path, key)) for key, item in kept}
+        value = plain_scalar(value)
+        if isinstance(value, date | time):
+            return value.isoformat()
         if isinstance(value, list | tuple):
             return [copy(item, (*path, index)) for index, item in enumerate(value)]
         if isinstance(value, str) and (value.isascii() or value.encode(errors="ignore").decode() == value):

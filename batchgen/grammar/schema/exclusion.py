@@ -125,6 +125,11 @@ def _around(piece: Numbers, hole: Numbers) -> list[Numbers]:
     return rest + ([piece.above(hole.high[0], exclusive=not hole.high[1])] if hole.high else [])
 
 
+def _is_loose(site: Site) -> bool:
+    """Whether its pattern's tree matches too much, so that ruling the tree out would rule out too much."""
+    return not site.patterns.for_key and not keywords.read_pattern(site, "pattern", site.get("pattern")).exact
+
+
 def text_outside(text: Text, rivals: list[Clause]) -> list[Text]:
     pieces = [text.strings]
     for rival in rivals:
@@ -132,6 +137,8 @@ def text_outside(text: Text, rivals: list[Clause]) -> list[Text]:
         if values is not None:
             if labels := [value for value in values if isinstance(value, str)]:
                 pieces = [replace(piece, forbidden=(*piece.forbidden, one_of(labels))) for piece in pieces]
+            continue
+        if any(_is_loose(site) for site in rival.having("pattern")):
             continue
         hole = keywords.read_text(rival).strings
         rest = []

@@ -4,10 +4,13 @@ import json
 import re
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
+from batchgen.errors import JobError
+from batchgen.grammar.limits import MAX_PATTERN_STEPS, MAX_SCHEMA_PATTERN_STEPS
 from batchgen.grammar.regex.patterns import Pattern, parse_pattern
+from batchgen.grammar.schema import date_bounds
 from batchgen.grammar.schema.arrow_names import constrain_numbers, implied_format
 from batchgen.grammar.schema.clauses import Clause
 from batchgen.grammar.schema.numbers import Numbers, exact
@@ -24,7 +27,7 @@ KEYWORDS = {
         *("minProperties", "maxProperties", "unevaluatedProperties"),
     ),
     "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
-    "string": ("minLength", "maxLength", "pattern", "format"),
+    "string": ("minLength", "maxLength", "pattern", "format", *date_bounds.KEYWORDS),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     "integer": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     "boolean": (),
@@ -91,7 +94,7 @@ def read_numbers(clause: Clause, *, integer: bool) -> Numbers:
         if bounds := INTEGER_FORMATS.get(site.get("format")):
             numbers = numbers.above(Fraction(bounds[0])).below(Fraction(bounds[1]))
         if site.has("x-arrow"):
-            numbers = constrain_numbers(numbers, site)
+            numbers = constrain_numbers(numbers, str(site.get("x-arrow")))
     return numbers
 
 
@@ -102,9 +105,14 @@ def read_text(clause: Clause) -> Text:
         strings = matching(strings, read_pattern(site, "pattern", site.get("pattern")))
     names = clause.values("format") + [implied_format(site) for site in clause.having("x-arrow")]
     formats = [name for name in dict.fromkeys(names) if name in STRING_FORMATS]
+    bounds = tuple(bound for site in clause.sites for bound in date_bounds.date_bounds(site.schema))
+    formats = formats or [bound.format for bound in bounds[:1]]
     for name in formats:
-        strings = matching(strings, _parse(STRING_FORMATS[name], search=False))
-    return Text(strings, formats[0] if formats else None, tuple(clause.values("pattern")))
+        strings = matching(strings, _format_pattern(name))
+        if bounds and name in ("date", "time", "date-time"):
+            strings = replace(strings, required=(*strings.required, date_bounds.within(name, bounds)))
+    patterns = tuple(clause.values("pattern"))
+    return Text(strings, formats[0] if formats else None, patterns, tuple(map(str, bounds)))
 
 
 def matching(strings: Strings, pattern: Pattern) -> Strings:
@@ -117,7 +125,9 @@ def matching(strings: Strings, pattern: Pattern) -> Strings:
 
 def read_pattern(site: Site, keyword: str, source: str) -> Pattern:
     try:
-        return _parse(source, search=True)
+        return site.patterns.read(source)
+    except TooIntricate as error:
+        raise too_intricate(site, site.pointer) from error
     except ValueError as error:
         raise site.error(keyword, f"is not a regular expression that can be used: {error}") from error
 
@@ -125,15 +135,27 @@ def read_pattern(site: Site, keyword: str, source: str) -> Pattern:
 def matches(site: Site, source: str, name: str) -> bool:
     """Whether a key of `patternProperties` applies to a property."""
     try:
-        return name in matching(Strings(), read_pattern(site, "patternProperties", source))
+        strings = matching(Strings(), read_pattern(site, "patternProperties", source))
+        return strings.holds(name, site.patterns.effort)
     except TooIntricate as error:
-        raise site.error("patternProperties", "has a pattern that is too intricate. Simplify it") from error
+        raise too_intricate(site, site.pointer) from error
 
 
-@lru_cache(maxsize=512)
-def _parse(source: str, *, search: bool) -> Pattern:
-    # Trees compare by identity, so this also lets repeats of a pattern share one terminal.
-    return parse_pattern(source, search=search)
+def too_intricate(site: Site, pointer: str) -> JobError:
+    if site.patterns.effort.left < 0:
+        return JobError(
+            f"schema: near {pointer}, `pattern` and `patternProperties` together pass the limit of "
+            f"{MAX_SCHEMA_PATTERN_STEPS:,} steps of work. Use fewer or simpler patterns"
+        )
+    return JobError(
+        f"schema: no text was found, within the limit of {MAX_PATTERN_STEPS:,} steps, that meets `pattern` "
+        f"at {pointer} together with the other keywords there. Simplify the pattern"
+    )
+
+
+@cache
+def _format_pattern(name: str) -> Pattern:
+    return parse_pattern(STRING_FORMATS[name], search=False)
 
 
 def member_sites(clause: Clause, name: str) -> list[Site]:

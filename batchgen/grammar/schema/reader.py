@@ -25,6 +25,7 @@ from batchgen.grammar.schema.shapes import (
     to_json,
 )
 from batchgen.grammar.schema.sites import ASSERTIONS, Site
+from batchgen.grammar.schema.strings import TooIntricate
 
 _SIMPLE = ("enum", "const", "type", "$ref", "allOf", "anyOf")
 
@@ -42,6 +43,7 @@ class _Reader:
         self._excluder = Excluder(self._expander)
         self._nodes: dict[Clause, SchemaNode] = {}
         self._unread: deque[tuple[SchemaNode, Clause]] = deque()
+        self._texts: dict[Text, Text] = {}
         self._root = SchemaNode("#")
 
     def read(self) -> SchemaNode:
@@ -79,6 +81,10 @@ class _Reader:
         for site in speaking.having("x-arrow")[::-1]:
             checked_type(site)
             node.arrow = site.get("x-arrow")
+        branches = dict.fromkeys(site for clause in filled for site in clause.having("x-arrow"))
+        for site in branches:
+            checked_type(site)
+        node.branch_arrows = () if node.arrow else tuple(site.get("x-arrow") for site in branches)
         shapes = [shape for clause in clauses for shape in self._shapes(clause, node)]
         listed = [text for shape in shapes if isinstance(shape, Constants) for text in shape.texts]
         node.shapes = tuple(dict.fromkeys(shape for shape in shapes if not isinstance(shape, Constants)))
@@ -100,7 +106,7 @@ class _Reader:
             elif type_name == "array":
                 yield self._array(clause)
             elif type_name == "string":
-                yield from text_outside(self._text(clause), rivals)
+                yield from (self._searched(text, node) for text in text_outside(self._text(clause), rivals))
             else:
                 numbers = keywords.read_numbers(clause, integer=type_name == "integer")
                 if not numbers.has_usable_step and (sites := clause.having("multipleOf")):
@@ -135,6 +141,16 @@ class _Reader:
             if pa.types.is_decimal(arrow_type := checked_type(site)):
                 clause &= Clause((site.derive("x-arrow", {"pattern": decimal_pattern(arrow_type)}),))
         return keywords.read_text(clause)
+
+    def _searched(self, text: Text, node: SchemaNode) -> Text:
+        """Its shortest member is found here, where the work counts towards the whole schema's limit."""
+        text, root = self._texts.setdefault(text, text), self._document.root
+        try:
+            if text.strings.min_length <= MAX_SHORTEST:
+                text.strings.complete(effort=root.patterns.effort)
+        except TooIntricate as error:
+            raise keywords.too_intricate(root, node.pointer) from error
+        return text
 
     def _array(self, clause: Clause) -> Array:
         low, high = keywords.count_bounds(clause, "Items")

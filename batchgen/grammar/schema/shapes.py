@@ -19,6 +19,7 @@ class SchemaNode:
     description: str = ""
     meanings: dict[str, str] = field(default_factory=dict)  # of constants that are described one by one
     arrow: str | None = None  # the value of `x-arrow`
+    branch_arrows: tuple[str, ...] = ()  # those in only some branches of a union
     is_record: bool = False  # lists properties outside any union, so its shapes are variants of one object
     shortest: str | None = None  # as JSON; None when no value is allowed
     conflict: str = field(default="", repr=False)  # why, in that case
@@ -34,6 +35,7 @@ class Text:
     strings: Strings
     format: str | None = None
     patterns: tuple[str, ...] = ()  # as their author wrote them
+    bounds: tuple[str, ...] = ()  # of a date or time, in words
 
 
 @dataclass(frozen=True)

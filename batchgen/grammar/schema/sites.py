@@ -5,19 +5,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.errors import JobError
+from batchgen.grammar.schema import date_bounds
+from batchgen.grammar.schema.pattern_reader import PatternReader
 
 REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
+MAPS = ("properties", "patternProperties", "dependencies", "dependentSchemas", "definitions", "$defs")
 _NESTED = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "items", "prefixItems", "additionalItems"),
     *("contains", "unevaluatedItems", "additionalProperties", "propertyNames", "unevaluatedProperties"),
 )
 ASSERTIONS = frozenset(
     (
-        *(*REFERENCES, *_MAPS[:4], *_NESTED, "type", "enum", "const", "format", "pattern", "required"),
+        *(*REFERENCES, *MAPS[:4], *_NESTED, "type", "enum", "const", "format", "pattern", "required"),
         *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength"),
         *("maxLength", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-        *("minProperties", "maxProperties", "dependentRequired", "x-arrow"),
+        *("minProperties", "maxProperties", "dependentRequired", "x-arrow", *date_bounds.KEYWORDS),
     )
 )
 
@@ -28,6 +30,7 @@ class Site:
 
     pointer: str
     schema: Any = field(compare=False)
+    patterns: PatternReader = field(compare=False)  # the document's
     derived: bool = False
 
     def get(self, keyword: str, default: Any = None) -> Any:
@@ -40,10 +43,10 @@ class Site:
         schema = self.schema
         for step in path:
             schema = schema[step]
-        return Site(self.pointer + pointer_to(path), schema, self.derived)
+        return Site(self.pointer + pointer_to(path), schema, self.patterns, self.derived)
 
     def derive(self, name: str, schema: object) -> "Site":
-        return Site(f"{self.pointer}/{name}", schema, derived=True)
+        return Site(f"{self.pointer}/{name}", schema, self.patterns, derived=True)
 
     def error(self, keyword: str, problem: str) -> JobError:
         return JobError(f"schema: `{keyword}` at {self.pointer}/{keyword} {problem}")
@@ -63,7 +66,7 @@ def walk(site: Site) -> Iterator[Site]:
         return
     yield site
     for keyword, value in list(site.schema.items()):
-        if keyword in _MAPS and isinstance(value, dict):
+        if keyword in MAPS and isinstance(value, dict):
             for name in value:
                 yield from walk(site.child(keyword, name))
         elif keyword in _NESTED and isinstance(value, list):

@@ -2,12 +2,14 @@
 
 import heapq
 import json
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count
+from itertools import accumulate
+from operator import xor
 
-from batchgen.grammar.limits import MAX_SHORTEST
+from batchgen.grammar.limits import MAX_PATTERN_STEPS, MAX_SHORTEST
 from batchgen.grammar.regex import charsets
 from batchgen.grammar.regex.patterns import Chars, Concat, Either, Regex, Repeat
 
@@ -22,10 +24,26 @@ _JSON_CHARACTER = (
 # What is left to match: a linked list of expressions, each with the repetitions already made.
 _Rest = tuple[Regex, int, "_Rest"] | None
 _State = frozenset[_Rest]
+_Lengths = dict[Regex, list[int]]  # the fewest characters of an expression, from each of its parts on
 
 
 class TooIntricate(Exception):
     """The search for a member gave up, so the set may or may not be empty."""
+
+
+class Effort:
+    """The steps that some work may still take. They count towards those of the work that it is `within`."""
+
+    def __init__(self, steps: int = MAX_PATTERN_STEPS, within: "Effort | None" = None) -> None:
+        self.left = steps
+        self._within = within
+
+    def spend(self, steps: int) -> None:
+        self.left -= steps
+        if self._within:
+            self._within.spend(steps)
+        if self.left < 0:
+            raise TooIntricate
 
 
 @dataclass(frozen=True)
@@ -34,30 +52,50 @@ class Strings:
     forbidden: tuple[Regex, ...] = ()
     min_length: int = 0
     max_length: int | None = None
+    _shortest: list[str | None] = field(default_factory=list, init=False, compare=False)  # once it is found
 
     def __contains__(self, text: str) -> bool:
-        fits = self.max_length is None or len(text) <= self.max_length
-        return fits and len(text) >= self.min_length and self._accepts(self._states_after(text))
+        return self.holds(text, Effort())
 
-    def complete(self, prefix: str = "") -> str | None:
-        """The shortest member that starts with `prefix`, by A* over the expressions' derivatives."""
+    def holds(self, text: str, effort: Effort) -> bool:
+        fits = self.max_length is None or len(text) <= self.max_length
+        return fits and len(text) >= self.min_length and self._accepts(self._states_after(text, effort))
+
+    def complete(self, prefix: str = "", effort: Effort | None = None) -> str | None:
+        """The shortest member that starts with `prefix`."""
         if not self.required and not self.forbidden:
             text = prefix.ljust(self.min_length, "a")
             return text if text in self else None
-        order = count()
-        lengths: dict[Regex, int] = {}
-        queue = [(0, 0, 0, prefix, self._states_after(prefix))]
+        if prefix:
+            return self._search(prefix, Effort(within=effort))
+        if not self._shortest:
+            self._shortest.append(self._search("", Effort(within=effort)))
+        return self._shortest[0]
+
+    def _search(self, prefix: str, effort: Effort) -> str | None:
+        """A* over the expressions' derivatives."""
+        if self.max_length is not None and len(prefix) > self.max_length:
+            return None
+        lengths: _Lengths = {}
+        written = [(0, prefix)]  # each text that is tried, as an earlier one's place and what it adds
+        queue = [(0, -len(prefix), 0, self._states_after(prefix, effort))]
         seen: dict[tuple[tuple[_State, ...], int], int] = {}
         needed = max([self.min_length, *(_fewest(regex, 0, lengths) for regex in self.required)])
         for _ in range(_MAX_STEPS + needed if needed <= MAX_SHORTEST else 0):
             if not queue:
                 return None
-            *_, text, states = heapq.heappop(queue)
-            if len(text) >= self.min_length and self._accepts(states):
-                return text
-            length = len(text) + 1
-            for character in _distinct_characters(frozenset(_classes(states))):
-                after = tuple(_step(state, character) for state in states)
+            _, depth, place, states = heapq.heappop(queue)
+            if -depth >= self.min_length and self._accepts(states):
+                ending = []
+                while place:
+                    place, character = written[place]
+                    ending.append(character)
+                return prefix + "".join(reversed(ending))
+            length = 1 - depth
+            classes = frozenset(_classes(states))
+            effort.spend(10 + sum(len(each.ranges) for each in classes) // 64)
+            for character in _distinct_characters(classes):
+                after = tuple(_step(state, character, effort) for state in states)
                 key = (after, min(length, self.min_length))
                 if not all(after[: len(self.required)]) or seen.get(key, length + 1) <= length:
                     continue
@@ -65,7 +103,8 @@ class Strings:
                 needs = (min(_fewest_left(r, lengths) for r in s) for s in after[: len(self.required)])
                 total = max(self.min_length, length + max(needs, default=0))
                 if self.max_length is None or total <= self.max_length:
-                    heapq.heappush(queue, (total, -length, next(order), text + character, after))
+                    heapq.heappush(queue, (total, -length, len(written), after))
+                    written.append((place, character))
         raise TooIntricate
 
     def terminal(self, *, as_json: bool) -> str:
@@ -85,10 +124,10 @@ class Strings:
         known = [_most(regex) for regex in self.required] + [self.max_length]
         return min((length for length in known if length is not None), default=None)
 
-    def _states_after(self, text: str) -> tuple[_State, ...]:
-        states = tuple(_settle([(regex, 0, None)]) for regex in (*self.required, *self.forbidden))
+    def _states_after(self, text: str, effort: Effort | None = None) -> tuple[_State, ...]:
+        states = tuple(_settle([(regex, 0, None)], effort) for regex in (*self.required, *self.forbidden))
         for character in text if states else "":
-            states = tuple(_step(state, character) for state in states)
+            states = tuple(_step(state, character, effort) for state in states)
         return states
 
     def _accepts(self, states: tuple[_State, ...]) -> bool:
@@ -99,7 +138,7 @@ def one_of(texts: Iterable[str]) -> Regex:
     return Either(tuple(Concat(tuple(Chars(charsets.of(c)) for c in text)) for text in texts))
 
 
-def _settle(rests: Iterable[_Rest]) -> _State:
+def _settle(rests: Iterable[_Rest], effort: Effort | None, tried: int = 0) -> _State:
     """Expand until each rest is finished (None) or begins with a set of characters."""
     stack, seen, settled = list(rests), set(), set[_Rest]()
     while stack:
@@ -123,6 +162,8 @@ def _settle(rests: Iterable[_Rest]) -> _State:
                 stack.append((regex.body, 0, (regex, made + 1, tail)))
         if len(seen) > _MAX_THREADS:
             raise TooIntricate
+    if effort:
+        effort.spend(2 + len(seen) + tried // 3)
     return frozenset(settled)
 
 
@@ -130,28 +171,33 @@ def _classes(states: Iterable[_State]) -> Iterator[Chars]:
     return (rest[0] for state in states for rest in state if rest and isinstance(rest[0], Chars))
 
 
-def _step(state: _State, character: str) -> _State:
+def _step(state: _State, character: str, effort: Effort | None = None) -> _State:
     code = ord(character)
-    return _settle(
+    rests = (
         rest[2]
         for rest in state
         if rest and isinstance(rest[0], Chars) and charsets.contains(rest[0].ranges, code)
     )
+    return _settle(rests, effort, len(state))
 
 
 @lru_cache(maxsize=1024)
 def _distinct_characters(classes: frozenset[Chars]) -> Iterable[str]:
     """One character for each way in which these classes can match."""
-    sets = list({each.ranges for each in classes})
-    edges = {edge for ranges in sets for low, high in ranges for edge in (low, high + 1)} | {0, 0xE000}
-    moves: dict[tuple[bool, ...], str] = {}
+    toggles = {0: 0, 0xE000: 0}  # one bit for each class that begins or ends at a code point
+    for index, ranges in enumerate({each.ranges for each in classes}):
+        for edge in (edge for low, high in ranges for edge in (low, high + 1)):
+            toggles[edge] = toggles.get(edge, 0) ^ 1 << index
+    edges = sorted(toggles)
+    members = list(accumulate((toggles[edge] for edge in edges), xor))
+    moves: dict[int, str] = {}
     for code in (*map(ord, charsets.PLAIN), *sorted(edges, key=lambda edge: (edge < 0xA1, edge))):
         if charsets.contains(charsets.ANY, code):
-            moves.setdefault(tuple(charsets.contains(ranges, code) for ranges in sets), chr(code))
+            moves.setdefault(members[bisect_right(edges, code) - 1], chr(code))
     return moves.values()
 
 
-def _fewest_left(rest: _Rest, known: dict[Regex, int]) -> int:
+def _fewest_left(rest: _Rest, known: _Lengths) -> int:
     total = 0
     while rest:
         regex, made, rest = rest
@@ -159,18 +205,16 @@ def _fewest_left(rest: _Rest, known: dict[Regex, int]) -> int:
     return total
 
 
-def _fewest(regex: Regex, made: int, known: dict[Regex, int]) -> int:
-    if not made and regex in known:
-        return known[regex]
+def _fewest(regex: Regex, made: int, known: _Lengths) -> int:
     if isinstance(regex, Chars):
         return 1
-    if isinstance(regex, Concat):
-        fewest = sum(_fewest(part, 0, known) for part in regex.parts[made:])
-    elif isinstance(regex, Either):
-        fewest = min(_fewest(option, 0, known) for option in regex.options)
-    else:
-        fewest = max(0, regex.low - made) * _fewest(regex.body, 0, known)
-    return fewest if made else known.setdefault(regex, fewest)
+    if isinstance(regex, Repeat):
+        return max(0, regex.low - made) * _fewest(regex.body, 0, known)
+    if regex not in known:
+        parts = regex.parts if isinstance(regex, Concat) else regex.options
+        lengths = [_fewest(part, 0, known) for part in reversed(parts)]
+        known[regex] = [0, *accumulate(lengths)][::-1] if isinstance(regex, Concat) else [min(lengths)]
+    return known[regex][made]
 
 
 def _most(regex: Regex) -> int | None:

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.grammar.schema.wrappers import without_padding
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot, unanswered
@@ -63,7 +64,7 @@ class LlmFunctions:
         def slot(prompt: object, value: object) -> Slot | StoredAnswer:
             if prompt is None or value is None:
                 return _NULL
-            text = value if isinstance(value, str) else json.dumps(value, default=_plain)
+            text = value if isinstance(value, str) else json.dumps(without_padding(value), default=_plain)
             prompter = prompters[text] = prompters.get(text) or self._prompter(form, text)
             row = {"prompt": prompt}
             return (

@@ -6,10 +6,12 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
+from batchgen.errors import JobError
 from tests.grammar.driver import ask, can_write, follows, load, obj, row, wants
 
 STRING, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 DATE = STRING | {"format": "date"}
+INT8, CENTS = INTEGER | {"x-arrow": "int8"}, NUMBER | {"x-arrow": "decimal(6,2)"}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,10 @@ DATE = STRING | {"format": "date"}
         (INTEGER | {"x-arrow": "uint8"}, pa.uint8(), "255", 255),
         (NUMBER | {"x-arrow": "float32"}, pa.float32(), "0.5", 0.5),
         (STRING | {"x-arrow": "date32"}, pa.date32(), '"2020-01-02"', date(2020, 1, 2)),
+        ({"anyOf": [INT8 | {"maximum": 0}, INT8 | {"minimum": 9}, {"type": "null"}]}, pa.int8(), "9", 9),
+        ({"anyOf": [INT8, INTEGER | {"x-arrow": "int16"}]}, pa.int16(), "300", 300),
+        ({"oneOf": [INT8 | {"minimum": 0}, {"const": -1}]}, pa.int8(), "-1", -1),
+        ({"anyOf": [CENTS, STRING | {"x-arrow": "decimal(6,2)"}]}, pa.decimal128(6, 2), '"2"', Decimal(2)),
         (obj(b=INTEGER) | {"x-arrow": "json"}, pa.string(), '{"b": 1}', '{"b": 1}'),
     ],
 )
@@ -68,6 +74,34 @@ def test_an_answer_that_is_no_object_is_one_column():
 )
 def test_the_grammar_keeps_to_a_named_type(name, text):
     assert not follows(load(schema=NUMBER | {"x-arrow": name}), text)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("float32", 1e300),
+        ("float32", 1e-300),
+        ("int8", 300),
+        ("decimal(4,2)", 0.001),
+        ("decimal(4,2)", "many"),
+    ],
+)
+def test_a_listed_value_that_the_named_type_cannot_hold_is_refused(name, value):
+    with pytest.raises(JobError, match=r"`x-arrow` at #/properties/a names .* which cannot hold"):
+        load(schema=obj(a={"enum": [1, value], "x-arrow": name}))
+
+
+@pytest.mark.parametrize("other", [STRING, INTEGER | {"minimum": 1000}, obj(b=INTEGER)])
+def test_a_branchs_type_that_cannot_hold_the_others_gets_a_warning(other):
+    answers = load(schema=obj(a={"anyOf": [INT8, other]}))
+    assert answers.fields[0].type != pa.int8() and not follows(answers, '{"a": 128}')
+    assert "`x-arrow` at #/properties/a limits the values, but does not set" in answers.warnings[0]
+
+
+def test_the_variants_of_an_object_share_the_type_that_holds_them_all():
+    variants = [obj(k={"const": "s"}, n=INT8), obj(k={"const": "l"}, n=INTEGER | {"x-arrow": "int32"})]
+    answers = load(schema={"properties": {"k": STRING}, "oneOf": variants})
+    assert row(answers, '{"k": "l", "n": 70000}') == {"k": "l", "n": 70_000} and not answers.warnings
 
 
 def test_a_moment_outside_the_calendar_is_a_row_error():

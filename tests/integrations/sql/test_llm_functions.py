@@ -55,6 +55,22 @@ def test_a_schema_may_be_a_parameter(con, activity, schema):
 
 
 @pytest.mark.parametrize(
+    ("branches", "answer"),
+    [
+        ([{"type": "integer", "maximum": 3}, {"type": "string", "maxLength": 2}], '"ab"'),
+        ([{"const": "a"}, {"type": "integer"}], "7"),
+        ([{"const": "a"}, {"const": None}], "null"),
+        ([obj(a={"type": "integer"}), obj(title={"enum": ["x"]})], '{"title": "x"}'),
+    ],
+)
+def test_a_struct_with_branches_is_the_same_schema_as_its_text(con, activity, branches, answer):
+    struct = repr({"anyOf": branches}).replace("None", "NULL")
+    assert column(con, f"SELECT llm_json(?, {struct})", [answer]) == [answer]
+    assert column(con, "SELECT llm_json(?, ?)", [answer, json.dumps({"anyOf": branches})]) == [answer]
+    assert activity.generated == 1
+
+
+@pytest.mark.parametrize(
     ("function", "good", "bad", "reason"),
     [
         ("llm_choice", ["1"], [], "list of 1 to"),
