@@ -25,6 +25,7 @@ from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.config import DecoderConfig
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.families import decoder_config
+from batchgen.engine.models.tensors import Tensors
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.settings import Demand, EngineSettings, Precision
@@ -97,7 +98,7 @@ class Scripted:
 
 class RandomWeights(Weights):
     def __init__(self, kernels: Kernels) -> None:
-        super().__init__([])
+        super().__init__(Tensors([]))
         self._kind = {"device": kernels.device, "dtype": kernels.dtype}
 
     def get(self, name: str, *shape: int, stored_as: str | None = None) -> Tensor:

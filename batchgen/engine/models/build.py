@@ -12,7 +12,7 @@ from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.models.refusals import too_big
 from batchgen.engine.models.smoothing import build_smoothed
-from batchgen.engine.models.weights import Weights
+from batchgen.engine.models.weights import Weights, open_tensors
 from batchgen.engine.resources import free_memory
 
 
@@ -37,21 +37,27 @@ def _assemble(source: ModelSource, kernels: Kernels) -> BuiltModel:
 
 def open_weights(source: ModelSource) -> Weights:
     adapter = Adapter(source.adapter) if source.adapter else None
-    return Weights(source.fetch_weights(), adapter)
+    return Weights(open_tensors(source.fetch_weights(), source.config.quantization), adapter)
 
 
 def check_size(source: ModelSource, kernels: Kernels, shards: int = 1) -> None:
     config, on_gpu = source.config, kernels.device.type == "cuda"
-    narrow = config.stored_dtype == "bfloat16" and not source.adapter  # merged weights are float32
-    bytes_each = kernels.bytes_per_weight(torch.bfloat16 if narrow else torch.float32)
+    quantization, fused = config.quantization, isinstance(config, DecoderConfig)
+    # Merged and unpacked weights are float32.
+    unpacked = quantization is not None and not quantization.by_transformers
+    narrow = config.stored_dtype == "bfloat16" and not source.adapter and not unpacked
+    fewest = 2 if on_gpu or (quantization and not fused) else 1  # transformers holds it all unpacked at first
+    bytes_each = max(fewest, kernels.bytes_per_weight(torch.bfloat16 if narrow else torch.float32))
+    besides = 0
+    if isinstance(config, DecoderConfig) and quantization and quantization.method == "gguf" and not on_gpu:
+        besides = 4 * config.vocab_size * config.hidden_size  # the embedding, elsewhere a view of its file
     room = {}
-    if not on_gpu or not isinstance(config, DecoderConfig):  # transformers loads into the host's memory
+    if not on_gpu or not fused:  # transformers loads into the host's memory
         room["this machine"] = free_memory()
     if on_gpu:
         unused = torch.cuda.memory_reserved(kernels.device) - torch.cuda.memory_allocated(kernels.device)
         place = "the GPU" if shards == 1 else f"this set of {shards} GPUs"
         room[place] = shards * (torch.cuda.mem_get_info(kernels.device)[0] + unused)
     for place, free in room.items():
-        if config.num_parameters * bytes_each > free:
-            shardable = on_gpu and isinstance(config, DecoderConfig)
-            raise too_big(config.num_parameters, bytes_each, free, place, on_gpu=on_gpu, shardable=shardable)
+        if config.num_parameters * bytes_each + besides > free:
+            raise too_big(config, bytes_each, besides, free, place, fewest=fewest, shardable=on_gpu and fused)

@@ -1,9 +1,11 @@
 """A model's shape and files, as plain values. Loads no torch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from batchgen.engine.models.quantized.settings import Quantization
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,7 @@ class ModelConfig:
     context_length: int
     num_parameters: int
     stored_dtype: str
+    quantization: Quantization | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class DecoderConfig(ModelConfig):
     activation: Literal["silu", "gelu_tanh"]
     embedding_scale: float
     attention_scale: float
+    query_growth: tuple[int, float] | None  # (n, gain): queries scale by 1 + gain * log(1 + position // n)
     attention_softcap: float | None
     logit_softcap: float | None
     tied_embeddings: bool

@@ -42,6 +42,7 @@ class Decoder:
         self._embedding, self._head = loader.embedding_and_head()
         self._layers = [loader.layer(number) for number in range(config.num_layers)]
         self._final_norm = loader.norm("norm", config.hidden_size)
+        self._rope_divisors = loader.rope_divisors()
         loader.refuse_leftovers()
         mixers = [(number, layer.mixer) for number, layer in enumerate(self._layers)]
         self._heads = {number: mixer.heads for number, mixer in mixers if isinstance(mixer, Attention)}
@@ -57,7 +58,10 @@ class Decoder:
         return DecoderCache(
             attention,
             {number: self.kernels.recurrence(rule, num_states) for number, rule in self._rules.items()},
-            {name: rotation_table(rope, positions).to(device) for name, rope in self.config.ropes.items()},
+            {
+                name: rotation_table(rope, positions, self._rope_divisors).to(device)
+                for name, rope in self.config.ropes.items()
+            },
             self._chain(attention),
         )
 
@@ -85,9 +89,11 @@ class Decoder:
         if config.embedding_scale != 1:
             x *= config.embedding_scale
         residual = torch.zeros_like(x, dtype=torch.float32)
-        if cache.chain:
-            cache.chain(x, residual, rotations, batch, queries)
-        for number, layer in list(enumerate(self._layers))[len(cache.chain or ()) :]:
+        growth = self._query_growth(batch.positions)
+        chain = cache.chain if growth is None else None
+        if chain:
+            chain(x, residual, rotations, batch, queries)
+        for number, layer in list(enumerate(self._layers))[len(chain or ()) :]:
             mixer, normed = layer.mixer, kernels.add_rms_norm(x, residual, layer.mixer_norm, epsilon)
             if layer is self._layers[-1]:  # from tokens that choose nothing, only keys and values are needed
                 queries, residual = batch.choosers, residual[batch.choosers]
@@ -95,12 +101,24 @@ class Decoder:
                 x = cache.recurrences[number](mixer.inputs(normed), batch.spans)[queries]
             else:
                 rotation = rotations[mixer.rope] if mixer.rope else None
-                x = cache.attention[number](mixer.qkv(normed), rotation, batch, queries)
+                qkv = mixer.qkv(normed)
+                if growth is not None:
+                    qkv[:, : mixer.heads.query * mixer.heads.dim] *= growth
+                x = cache.attention[number](qkv, rotation, batch, queries)
                 if mixer.gate:
                     x = kernels.gate(torch.cat([mixer.gate(normed[queries]), x], dim=1), "sigmoid")
             x = layer.gate_up(kernels.add_rms_norm(mixer.out(x), residual, layer.mlp_norm, epsilon))
             x = layer.down(x)
         return kernels.add_rms_norm(x, residual, self._final_norm, epsilon)  # [N, H]
+
+    def _query_growth(self, positions: Tensor) -> Tensor | None:
+        """What each query is multiplied by, [T, 1]. None where that is known to be 1 throughout."""
+        if self.config.query_growth is None:
+            return None
+        length, gain = self.config.query_growth
+        if positions.device.type == "cpu" and positions.max() < length:
+            return None
+        return 1 + gain * torch.log1p((positions // length).float())[:, None]
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         return self.logits(hidden, tokens).cpu()

@@ -1,5 +1,6 @@
 """The families that the fused decoder runs, and how each one's config.json is read. Loads no torch."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -60,10 +61,17 @@ class Family:
     output_norms: bool = False
     norm_offset: float = 0.0
     scaled_embeddings: bool = False
+    growing_queries: bool = False
 
 
 _LLAMA = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10_000.0, "hidden_act": "silu"}
 _MISTRAL = {"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8}
+_MINISTRAL3 = {
+    "max_position_embeddings": 262_144,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+}
 _QWEN = {"max_position_embeddings": 32_768, "sliding_window": 4096}
 _QWEN3_5 = {"max_position_embeddings": 32_768, "head_dim": 256, "partial_rotary_factor": 0.25}
 _SMOLLM3 = {"max_position_embeddings": 32_768, "rope_theta": 2e6, "tie_word_embeddings": True}
@@ -96,6 +104,7 @@ FAMILIES = {
     "llama": Family(),
     "mistral": Family(_MISTRAL, slides=_always),
     "ministral": Family(_MISTRAL, slides=_always),
+    "ministral3": Family(_MINISTRAL3, slides=_always, growing_queries=True),
     "qwen2": Family(_QWEN, slides=_upper_layers),
     "qwen3": Family(_QWEN | {"head_dim": 128}, slides=_upper_layers, head_norms=True),
     "qwen3_5_text": Family(
@@ -125,6 +134,7 @@ def decoder_config(given: Raw, stored_dtype: str) -> DecoderConfig | None:
     if (
         activation is None
         or not set(kinds) <= {FULL, SLIDING, RECURRENT}
+        or (family.growing_queries and "llama_4_scaling_beta" not in ropes[kinds[0]])
         or any(rope["rope_type"] not in ROPE_TYPES for rope in ropes.values())
     ):
         return None
@@ -157,6 +167,7 @@ def decoder_config(given: Raw, stored_dtype: str) -> DecoderConfig | None:
         activation=activation,
         embedding_scale=hidden**0.5 if family.scaled_embeddings else 1.0,
         attention_scale=raw.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        query_growth=_query_growth(ropes[kinds[0]]) if family.growing_queries else None,
         attention_softcap=raw.get("attn_logit_softcapping"),
         logit_softcap=raw.get("final_logit_softcapping"),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
@@ -205,6 +216,17 @@ def _rope(raw: Raw, kind: str, head_dim: int) -> dict[str, Any]:
     rope["original_max_position_embeddings"] = original or longest
     rope["factor"] = rope.get("factor") or longest / (original or longest)
     return rope
+
+
+def _query_growth(rope: Raw) -> tuple[int, float]:
+    return rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"]
+
+
+def yarn_gain(rope: Raw) -> float:
+    stretch = math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + 0.1 * rope["mscale"] * stretch) / (1 + 0.1 * rope["mscale_all_dim"] * stretch))
+    return 1 + 0.1 * stretch
 
 
 def _reach(rope: Raw, longest: int) -> int:

@@ -86,6 +86,12 @@ class LayerLoader:
         weight = self._weights.get(f"{name}.weight", width)
         return weight.to(self._kernels.device, torch.float32) + self._config.norm_offset
 
+    def rope_divisors(self) -> Tensor | None:
+        """A GGUF file has what Llama 3 divides each rotary frequency by, and not the settings behind it."""
+        if "rope_divisors.weight" not in self._weights:
+            return None
+        return self._weights.get("rope_divisors.weight", self._config.head_dim // 2)
+
     def refuse_leftovers(self) -> None:
         """A layer's tensor that nothing asked for is a feature that would be silently missing."""
         layers = tuple(f"layers.{number}." for number in range(self._config.num_layers))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from batchgen.engine.models.config import ModelConfig
 from batchgen.errors import JobError
 
 # Settings of PEFT with which an adapter is more than a change to the weights.
@@ -32,18 +33,6 @@ def needs_trust(kind: str) -> JobError:
     )
 
 
-def refuse_quantized(raw: Mapping[str, Any]) -> None:
-    """gpt-oss is published only in MXFP4, which transformers unpacks."""
-    for section in (raw, raw.get("text_config") or {}):
-        settings = section.get("quantization_config") or section.get("quantization") or {}
-        method = settings.get("quant_method") or ("mlx" if "quantization" in section else "bitsandbytes")
-        if settings and (method, raw["model_type"]) != ("mxfp4", "gpt_oss"):
-            raise JobError(
-                f"this checkpoint is quantized with `{method}`, which is not supported. "
-                "Name the model's unquantized release. On a CPU, `model.quantize: int8` makes that smaller."
-            )
-
-
 def refuse_non_generative(raw: Mapping[str, Any]) -> None:
     kind, text = raw["model_type"], raw.get("text_config") or raw
     if raw.get("is_encoder_decoder"):
@@ -67,16 +56,21 @@ def refuse_unmergeable(settings: Mapping[str, Any]) -> None:
 
 
 def too_big(
-    parameters: int, bytes_each: int, free: int, place: str, *, on_gpu: bool, shardable: bool
+    config: ModelConfig, bytes_each: int, besides: int, free: int, place: str, *, fewest: int, shardable: bool
 ) -> JobError:
+    """`besides` is what loading takes apart from `bytes_each`, which no setting brings below `fewest`."""
+    parameters, room = config.num_parameters, max(0, free - besides)
     smaller = [
         setting
         for size, setting in ((2, "`model.dtype: bfloat16`"), (1, "`model.quantize: int8`"))
-        if size < bytes_each and parameters * size <= free and (size > 1 or not on_gpu)
+        if fewest <= size < bytes_each and parameters * size <= room
     ] + ["`engine.tensor_parallel` to spread it over more GPUs"] * shardable
     way_out = f"Set {smaller[0]}, or use" if smaller else "Use"
+    need = f"{(parameters * bytes_each + besides) / 1e9:,.1f} GB"
+    if config.quantization:
+        need += f" once they are unpacked from {config.quantization.method}"
     return JobError(
-        f"the model's {parameters / 1e9:.3g} billion weights need {parameters * bytes_each / 1e9:,.1f} GB, "
+        f"the model's {parameters / 1e9:.3g} billion weights need {need}, "
         f"and {place} has {free / 1e9:,.1f} GB free. {way_out} a machine with more memory, or a model "
-        f"of under {free / bytes_each / 1e9:.3g} billion."
+        f"of under {room / bytes_each / 1e9:.3g} billion."
     )

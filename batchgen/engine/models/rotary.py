@@ -7,14 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchgen.engine.models.families import yarn_gain
+
 Rope = Mapping[str, Any]
 
 BLOCK = 1024
 
 
-def rotation_table(rope: Rope, positions: int) -> Tensor:
+def rotation_table(rope: Rope, positions: int, divisors: Tensor | None = None) -> Tensor:
     """[at least `positions`, rotary dim]: the cosines, then the sines."""
     frequencies, gain = _frequencies(rope), _gain(rope)
+    if divisors is not None:
+        frequencies /= divisors
     # In fixed blocks, so that a position's angles never depend on the table's length.
     blocks = [
         torch.arange(start, start + BLOCK, dtype=torch.float32)[:, None] * frequencies
@@ -63,9 +67,8 @@ def _gain(rope: Rope) -> float:
         return 1.0
     if rope.get("attention_factor") is not None:
         return float(rope["attention_factor"])
-    stretch = math.log(max(rope["factor"], 1))
-    if rope["rope_type"] == "longrope":
-        return math.sqrt(1 + stretch / math.log(rope["original_max_position_embeddings"]))
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return float((1 + 0.1 * rope["mscale"] * stretch) / (1 + 0.1 * rope["mscale_all_dim"] * stretch))
-    return 1 + 0.1 * stretch
+    if rope["rope_type"] == "yarn":
+        return yarn_gain(rope)
+    return math.sqrt(
+        1 + math.log(max(rope["factor"], 1)) / math.log(rope["original_max_position_embeddings"])
+    )

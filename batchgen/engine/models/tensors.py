@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchgen.errors import JobError
+
+PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
 _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|transformer)\.)+")
 
@@ -16,6 +19,24 @@ _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|transformer)\.)+
 def short_name(name: str) -> str:
     """A tensor's name within the text model. What wraps it differs by checkpoint, and by who saved it."""
     return _WRAPPERS.sub("", name)
+
+
+class TensorReader(Protocol):
+    """Tensors by their short names, however they are stored."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def dtype(self, name: str) -> str:
+        """Of what `read` gives, in the words of safetensors, such as `BF16`."""
+
+    def full_name(self, name: str) -> str:
+        """As transformers would find it in a checkpoint."""
+
+    def unread(self) -> list[str]: ...
+
+    def read(self, name: str) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -48,8 +69,10 @@ class Tensors:
         return iter(self._places)
 
     def dtype(self, name: str) -> str:
-        """In safetensors' words, such as `BF16`."""
         return self._places[name].dtype
+
+    def full_name(self, name: str) -> str:
+        return self._places[name].name
 
     def unread(self) -> list[str]:
         return [name for name in self._places if name not in self._read]

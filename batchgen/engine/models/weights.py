@@ -6,15 +6,27 @@ from pathlib import Path
 from torch import Tensor
 
 from batchgen.engine.models.adapter import Adapter
-from batchgen.engine.models.tensors import Tensors
+from batchgen.engine.models.quantized.settings import Quantization
+from batchgen.engine.models.quantized.unpacked import UnpackedTensors, refuse_packed
+from batchgen.engine.models.tensors import PLAIN_DTYPES, TensorReader, Tensors
 from batchgen.errors import JobError
 
-PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+
+def open_tensors(files: Sequence[Path], quantization: Quantization | None) -> TensorReader:
+    if quantization and quantization.method == "gguf":
+        from batchgen.engine.models.quantized.gguf_tensors import GgufTensors
+
+        return GgufTensors(files[0], quantization.header)
+    stored = Tensors(files)
+    if quantization and not quantization.by_transformers:
+        return UnpackedTensors(stored, quantization)
+    refuse_packed(stored, list(stored))
+    return stored
 
 
 class Weights:
-    def __init__(self, files: Sequence[Path], adapter: Adapter | None = None) -> None:
-        self.tensors = Tensors(files)
+    def __init__(self, tensors: TensorReader, adapter: Adapter | None = None) -> None:
+        self.tensors = tensors
         self.adapter = adapter
 
     def __contains__(self, name: str) -> bool:

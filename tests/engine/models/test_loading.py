@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -88,7 +89,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny_model, tmp_path, settings,
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with `awq`.*unquantized release"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with `hqq`.*unquantized release"),
         ({"model_type": "mamba"}, "`mamba` is not supported.*cannot be paged"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"model_type": "from_the_future"}, "does not know it"),
@@ -127,6 +128,16 @@ def test_weights_that_disagree_with_the_config_are_refused(tmp_path, change, mes
     save_file(weights, file)
     with pytest.raises(JobError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
+def test_attn_factor_multiplies_the_gain_of_yarn(tmp_path, family):
+    specimen, yarn = zoo.ZOO[family], {"factor": 4.0, "original_max_position_embeddings": 256}
+    settings = specimen.settings | zoo.rope("yarn", **yarn, attention_factor=1.0)
+    reference = zoo.build(replace(specimen, settings=settings))
+    folder = zoo.save(reference, tmp_path)
+    edit_config(folder, **zoo.rope("yarn", **yarn, attn_factor=0.8782488562869419))  # 1 / (1 + 0.1 ln 4)
+    assert_matches(load(folder), reference)
 
 
 def test_remote_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):

@@ -108,6 +108,13 @@ ZOO = {
     "mistral3": Specimen(
         "mistral3", True, {"model_type": "mistral"}, {"vision_config": SIGLIP | {"head_dim": 8}}
     ),
+    "ministral3": Specimen(
+        "mistral3",
+        True,
+        {"model_type": "ministral3", "head_dim": 16}
+        | rope("yarn", factor=16.0, original_max_position_embeddings=64, llama_4_scaling_beta=0.5),
+        {"vision_config": SIGLIP | {"head_dim": 8}},
+    ),
     "qwen2": Specimen(
         "qwen2", True, {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
     ),

@@ -1,8 +1,10 @@
 """Loads a model with transformers, and moves its matrices onto batchgen's kernels one at a time."""
 
 import copy
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,32 @@ from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION
 from batchgen.engine.models.bridge.matrices import Experts, KernelLinear, is_experts, is_matrix
 from batchgen.engine.models.bridge.survey import BridgeConfig, skeleton
-from batchgen.engine.models.tensors import short_name
+from batchgen.engine.models.tensors import TensorReader, short_name
 from batchgen.errors import JobError
 
 
-def load_module(config: BridgeConfig, folder: Path, dtype: torch.dtype) -> Any:
-    settings, options = copy.deepcopy(config.settings), {}
-    if getattr(settings, "quantization_config", None):
+@dataclass(frozen=True)
+class _Unread:
+    """Stands in a state dict, whose values transformers reads by slicing them."""
+
+    tensors: TensorReader
+    name: str
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return self.tensors.read(self.name)[part]
+
+
+def load_module(config: BridgeConfig, folder: Path, tensors: TensorReader, dtype: torch.dtype) -> Any:
+    settings, factory = copy.deepcopy(config.settings), config.factory
+    options: dict[str, Any] = {}
+    if config.quantization and config.quantization.by_transformers:
         options["quantization_config"] = Mxfp4Config(dequantize=True)
-    module, report = config.factory.from_pretrained(
-        folder,
+    elif config.quantization:
+        empty = skeleton(factory, settings, config.remote_code)
+        settings, factory = empty.config, type(empty)  # which may be only the text side
+        options["state_dict"] = {tensors.full_name(name): _Unread(tensors, name) for name in tensors}
+    module, report = factory.from_pretrained(
+        None if "state_dict" in options else folder,
         config=settings,
         dtype=dtype,
         attn_implementation=IMPLEMENTATION,
@@ -40,6 +58,9 @@ def load_module(config: BridgeConfig, folder: Path, dtype: torch.dtype) -> Any:
         raise JobError(f"the model's weights have no tensor `{min(missing)}`.")
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise JobError(f"`{name}` has the shape {tuple(found)}, but config.json implies {tuple(wanted)}.")
+    for name in sorted(report["unexpected_keys"]) if config.quantization else ():
+        if re.search(r"(scale|zero)[^.]*$", name):
+            raise JobError(f"the weights hold `{name}`, which batchgen cannot apply. Name another release.")
     return module.eval().requires_grad_(False)
 
 

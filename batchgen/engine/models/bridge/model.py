@@ -82,9 +82,13 @@ class BridgeModel:
     def _load(self, folder: Path, weights: Weights) -> None:
         kernels, adapter, cpu = self.kernels, weights.adapter, torch.device("cpu")
         # A bf16 checkpoint is read as it is, which spares a float32 copy of every matrix.
-        narrow = kernels.dtype == torch.float32 and weights.all_bfloat16(apart_from="linear_attn")
+        # A quantized one is unpacked to bf16 for the same reason, unless the kernels keep float32.
+        may_round = self.config.quantization is not None and kernels.bytes_per_weight(torch.float32) < 4
+        narrow = kernels.dtype == torch.float32 and (
+            may_round or weights.all_bfloat16(apart_from="linear_attn")
+        )
         module = self._module = loading.load_module(
-            self.config, folder, torch.bfloat16 if narrow else kernels.dtype
+            self.config, folder, weights.tensors, torch.bfloat16 if narrow else kernels.dtype
         )
         self._rules = replace_recurrent_layers(module, self.config.delta, weights, kernels)
 

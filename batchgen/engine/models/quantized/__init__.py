@@ -1,0 +1,1 @@
+"""Quantized checkpoints, whose matrices are unpacked as they load."""
