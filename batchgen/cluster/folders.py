@@ -8,7 +8,7 @@ from pathlib import Path
 from batchgen.errors import BatchgenError
 from batchgen.io.disk import remove, temporary_beside
 from batchgen.job.locations import user_cache
-from batchgen.model.checkpoint import cached_digest
+from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, cached_digest
 from batchgen.model.stamps import ModelChanged
 
 CHUNK_BYTES = 32 << 20
@@ -21,10 +21,14 @@ class Folder:
 
     path: Path
     files: tuple[tuple[str, str], ...]
+    entry: str = ""  # the file that is the model, where that is not the whole folder
 
     @classmethod
     def of(cls, path: Path) -> "Folder":
-        files = sorted(file for file in path.iterdir() if file.suffix in _MODEL_FILES and file.is_file())
+        if path.is_file():
+            return cls(path.absolute().parent, ((path.name, cached_digest(path)),), path.name)
+        named = (x for x in path.iterdir() if x.suffix in _MODEL_FILES or x.name in OLDER_TOKENIZER_FILES)
+        files = sorted(filter(Path.is_file, named))
         return cls(path.absolute(), tuple((file.name, cached_digest(file)) for file in files))
 
     def chunks(self) -> Iterator[tuple[str, bytes]]:

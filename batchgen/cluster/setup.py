@@ -64,8 +64,11 @@ class WorkerSetup:
             pins["adapter"] = f"{model.adapter.name}@{model.adapter.commit}"
         names = filter(None, (job.model.name, job.model.adapter, job.engine.draft_model))
         paths = {name: job.base / Path(name).expanduser() for name in names}
+        if job.model.file and not model.checkpoint.commit:
+            paths[job.model.name] /= job.model.file
+            pins["file"] = None
         with model.unchanged():
-            folders = {name: Folder.of(path) for name, path in paths.items() if path.is_dir()}
+            folders = {name: Folder.of(path) for name, path in paths.items() if path.exists()}
         return cls(
             __version__,
             job.model.model_copy(update=pins),
@@ -93,4 +96,4 @@ class WorkerSetup:
             return name
         if (path := self.folders[name].find()) is None:
             raise ModelChanged(self.folders[name].path)
-        return str(path)
+        return str(path / self.folders[name].entry)

@@ -76,6 +76,7 @@ _DESCRIPTIONS = {
         "quantize": "Multiply in 8 bits, which is faster and a little less exact.",
         "adapter": "A LoRA adapter: a folder, or name[@revision] on the Hub.",
         "trust_remote_code": "Run the Python code that comes with the model.",
+        "file": "A GGUF file, within the repository or folder that `name` gives.",
         "long_context": "Use the model's long-range rotary factors.",
     },
     "InputSpec": {

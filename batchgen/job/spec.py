@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -74,6 +75,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
+def _gguf_file(file: str) -> str:
+    if not file.lower().endswith(".gguf") or Path(file).is_absolute() or ".." in Path(file).parts:
+        raise ValueError("must be a .gguf file within the repository or folder that `name` gives")
+    return file
+
+
 class ModelSpec(Section):
     name: PathText
     revision: str | None = None
@@ -82,6 +89,7 @@ class ModelSpec(Section):
     adapter: PathText | None = None
     trust_remote_code: bool = False
     long_context: bool = False
+    file: Annotated[str, AfterValidator(_gguf_file)] | None = None
 
     @property
     def precision(self) -> Precision:

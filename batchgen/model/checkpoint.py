@@ -30,11 +30,14 @@ OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_t
 CODE_FILES = ("*.py",)
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+QUANTIZATION_CONFIG = "hf_quant_config.json"  # where ModelOpt says what config.json may not
 SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
-_MODEL_FILES = (*SMALL_FILES, *OLDER_TOKENIZER_FILES, *CODE_FILES, "*.safetensors")
+_MODEL_FILES = (*SMALL_FILES, QUANTIZATION_CONFIG, *OLDER_TOKENIZER_FILES, *CODE_FILES, "*.safetensors")
 HUB_CHECK_SECONDS = 1.5
 
-_FORMAT_ADVICE = "Name a model in the transformers format, with safetensors weights; GGUF is not read."
+_FORMAT_ADVICE = (
+    "Name a model with safetensors weights, or a GGUF file: `model: PATH.gguf`, or `{name, file}` on the Hub."
+)
 
 
 class Note:
@@ -103,21 +106,28 @@ class Checkpoint:
         shards = self.json(WEIGHTS_INDEX).get("weight_map", {}).values()
         names = [ADAPTER_WEIGHTS] if self.is_adapter else sorted(set(shards)) or ["model.safetensors"]
         if self.commit and not all(map(self.has, names)):
-            log.info("Downloading the weights of %s.", self.name)
-            _snapshot(
-                self.name, self.commit, names, progress=sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-            )
+            self.download_weights(names)
         if missing := [name for name in names if not self.has(name)]:
             advice = "Copy all of its files." if shards else "Only safetensors weights can be loaded."
             raise JobError(f"{self.name} has no {missing[0]}. {advice}")
         return [self.folder / name for name in names]
 
+    def download_weights(self, patterns: Sequence[str]) -> None:
+        log.info("Downloading the weights of %s.", self.name)
+        progress = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+        _snapshot(self.name, self.commit, patterns, progress=progress)
 
-def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> Checkpoint:
+
+def find_repository(spec: ModelSpec, base: Path, pinned: str | None = None) -> Checkpoint:
     """`pinned` is the commit of the job's first run, used when the job names no revision."""
     checkpoint = _find(spec.name, spec.revision or pinned, base)
     if checkpoint.commit and pinned and not spec.revision:
         _mention_newer_revision(spec.name, pinned, "model.revision to ")
+    return checkpoint
+
+
+def find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None = None) -> Checkpoint:
+    checkpoint = find_repository(spec, base, pinned)
     if checkpoint.has("config.json"):
         return checkpoint
     if checkpoint.has(ADAPTER_CONFIG):
@@ -149,10 +159,10 @@ def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
     if folder.is_dir():
         return Checkpoint(name, folder, None, stamps=Stamps.of(folder, _MODEL_FILES))
     if folder.is_file():
-        raise JobError(f"{folder} is a file, and a model is a folder. {_FORMAT_ADVICE}")
+        raise JobError(f"{folder} is a file, and not a GGUF one. {_FORMAT_ADVICE}")
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise JobError(f"there is no model folder {folder}.")
-    folder = _snapshot(name, revision, SMALL_FILES)
+    folder = _snapshot(name, revision, (*SMALL_FILES, QUANTIZATION_CONFIG))
     return Checkpoint(name, folder, folder.name)
 
 

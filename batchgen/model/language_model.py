@@ -15,9 +15,17 @@ from batchgen.engine.models.config import AdapterSource, ModelConfig, ModelSourc
 from batchgen.engine.models.refusals import refuse_unmergeable
 from batchgen.grammar import Vocabulary
 from batchgen.job.spec import ModelSpec
-from batchgen.model.checkpoint import ADAPTER_CONFIG, CODE_FILES, Checkpoint, find_adapter, find_checkpoint
+from batchgen.model.checkpoint import (
+    ADAPTER_CONFIG,
+    CODE_FILES,
+    QUANTIZATION_CONFIG,
+    Checkpoint,
+    find_adapter,
+    find_checkpoint,
+)
 from batchgen.model.stamps import Stamps
-from batchgen.model.tokenizer_files import tokenizer_definition
+from batchgen.model.tekken import tekken_settings
+from batchgen.model.tokenizer_files import tokenizer_definition, with_html_as_text
 from batchgen.prompts.chat import after_answer
 from batchgen.prompts.tokenizer import PromptTokenizer
 
@@ -40,7 +48,8 @@ class LanguageModel:
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        return self._texts.json("special_tokens_map.json") | self._texts.json("tokenizer_config.json")
+        given = self._texts.json("special_tokens_map.json") | self._texts.json("tokenizer_config.json")
+        return given if given.get("chat_template") else tekken_settings(self._texts) | given
 
     @property
     def stamps(self) -> tuple[Stamps, Stamps]:
@@ -116,8 +125,10 @@ class LanguageModel:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
+        named = map(self.tokenizer.token_id, self.special_tokens.values())
+        meant = {*self.tokenizer.controls, *self.end_tokens, *named}
         return Vocabulary(
-            self.tokenizer.definition,
+            with_html_as_text(self.tokenizer.definition, meant),
             end_tokens=self.end_tokens,
             width=self.config.vocab_size,
             control_tokens=list(self.tokenizer.controls),
@@ -132,10 +143,10 @@ def find_model(
     today: date | None = None,
 ) -> LanguageModel:
     """Whatever cannot run is refused before a folder's weights are read for its identity."""
-    checkpoint = find_checkpoint(spec, base, pinned)
+    checkpoint = _find_checkpoint(spec, base, pinned)
     if spec.trust_remote_code:
         checkpoint.fetch(CODE_FILES)
-    raw = json.dumps(checkpoint.json("config.json"))
+    raw = json.dumps(_whole_config(checkpoint))
     config = _config(raw, checkpoint.folder, spec.trust_remote_code, spec.long_context)
     adapter = find_adapter(spec.adapter, base, pinned_adapter) if spec.adapter else None
     if adapter:
@@ -147,6 +158,22 @@ def find_model(
     return _remembered(
         LanguageModel(checkpoint, adapter, identity, spec.trust_remote_code, today or date.today(), config)
     )
+
+
+def _find_checkpoint(spec: ModelSpec, base: Path, pinned: str | None) -> Checkpoint:
+    is_file = spec.name.lower().endswith(".gguf") and not (base / Path(spec.name).expanduser()).is_dir()
+    if not spec.file and not is_file:
+        return find_checkpoint(spec, base, pinned)
+    from batchgen.model.gguf_file import find_gguf
+
+    return find_gguf(spec, base, pinned)
+
+
+def _whole_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.json("config.json")
+    if not config.get("quantization_config") and (apart := checkpoint.json(QUANTIZATION_CONFIG)):
+        config["quantization_config"] = {"quant_method": "modelopt", **apart}
+    return config
 
 
 @lru_cache(maxsize=4)

@@ -1,7 +1,8 @@
 """Gets one complete tokenizer.json out of whichever tokenizer files a model has."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from batchgen.errors import JobError
@@ -9,6 +10,11 @@ from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint, Note
 from batchgen.model.stamps import ModelChanged
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_HTML_TAG = re.compile(
+    r"</?(?:table|caption|t(?:head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code"
+    r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
+)
+_Tokens = list[dict[str, Any]]
 
 
 def tokenizer_definition(checkpoint: Checkpoint, identity: str, *, trust_remote_code: bool) -> str:
@@ -20,25 +26,44 @@ def tokenizer_definition(checkpoint: Checkpoint, identity: str, *, trust_remote_
     )
 
 
+def with_html_as_text(definition: str, meant: Collection[int | None]) -> str:
+    """llguidance keeps every added token in angle brackets out of answers, and Gemma adds HTML tags so.
+
+    Those that the vocabulary proper also has can be left to it. The tokens in `meant` stay as they are.
+    """
+
+    def without_tags(added: _Tokens) -> _Tokens:
+        tags = {x["id"] for x in added if _HTML_TAG.fullmatch(x["content"]) and x["id"] not in meant}
+        if tags:
+            tags &= {int(x) for x in re.findall(rf'"{_HTML_TAG.pattern}"\s*:\s*(\d+)', definition)}
+        return [token for token in added if token["id"] not in tags]
+
+    return _change_added_tokens(definition, without_tags)
+
+
 def _with_added_tokens(definition: str, listed: Mapping[str, Any]) -> str:
     """Some publishers add tokens, such as `<think>`, to tokenizer_config.json alone."""
+
+    def with_listed(added: _Tokens) -> _Tokens:
+        more, last = [], max(token["id"] for token in added)
+        while (token := listed.get(str(last := last + 1))) is not None:  # the library numbers them in order
+            flags = {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
+            more.append({"id": last, "content": token["content"]} | flags)
+        return added + more
+
+    return _change_added_tokens(definition, with_listed)
+
+
+def _change_added_tokens(definition: str, change: Callable[[_Tokens], _Tokens]) -> str:
     # Parsing the whole file takes long, and its added tokens come first.
-    _, found, rest = definition.partition('"added_tokens":')
+    before, found, rest = definition.partition('"added_tokens":')
     try:
-        known, end = json.JSONDecoder().raw_decode(rest := rest.lstrip())
+        added, end = json.JSONDecoder().raw_decode(rest := rest.lstrip())
     except ValueError:
         return definition
-    last = max((token["id"] for token in known), default=None)
-    if last is None:
+    if not added or (changed := change(added)) == added:
         return definition
-    count = len(known)
-    while (token := listed.get(str(last := last + 1))) is not None:  # the library numbers them in order
-        known.append(
-            {"id": last, "content": token["content"]} | {flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS}
-        )
-    if len(known) == count:
-        return definition
-    return definition[: definition.index(found) + len(found)] + json.dumps(known) + rest[end:]
+    return before + found + json.dumps(changed) + rest[end:]
 
 
 def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -> str:
@@ -53,7 +78,9 @@ def _converted(checkpoint: Checkpoint, identity: str, trust_remote_code: bool) -
 
     try:
         with checkpoint.stamps.unchanged():
-            tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                checkpoint.folder, trust_remote_code=trust_remote_code, mistral_format=False
+            )
         definition: str = tokenizer.backend_tokenizer.to_str()
     except ModelChanged:
         raise

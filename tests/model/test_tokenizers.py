@@ -1,6 +1,7 @@
 """Whole jobs on the kinds of tokenizer and chat template that models come with."""
 
 import json
+from base64 import b64encode
 from datetime import date
 from types import SimpleNamespace
 
@@ -11,7 +12,8 @@ from batchgen.job.spec import ModelSpec
 from batchgen.model import language_model
 from batchgen.model.language_model import find_model
 from tests.engine.models.running import edit_config
-from tests.support.models import CHATML, CONTROLS, write_model
+from tests.support.models import CHATML, CONTROLS, tokenizer_json, write_model
+from tests.support.scripted import Replier
 
 
 def test_sentencepiece_with_byte_fallback(project, tmp_path):
@@ -88,3 +90,52 @@ def test_a_draft_model_may_pad_its_head_otherwise(project, tmp_path, width):
     expected, draft = project.table(), write_model(tmp_path / "draft", vocab_size=width)
     assert project.job(engine={"speculate": str(draft)}).run(None, fresh=True).drafted_tokens
     assert project.table() == expected
+
+
+def test_html_tags_that_are_added_tokens_can_be_answered(tmp_path):
+    folder, tags = write_model(tmp_path, vocab_size=448), ["<table>", "</b>", "<unused0>"]
+    definition = json.loads(tokenizer_json())
+    known = definition["model"]["vocab"]
+    known |= {tag: len(known) + number for number, tag in enumerate(tags)}
+    tokenizer = Tokenizer.from_str(json.dumps(definition))
+    tokenizer.add_tokens([*tags, "<div>"])  # the last is not in the vocabulary proper
+    tokenizer.save(str(folder / "tokenizer.json"))
+    model = find_model(ModelSpec(name=folder), folder)
+    vocabulary = model.vocabulary
+    allowed = vocabulary.tokens_in(vocabulary.allowed(vocabulary.matcher("start: /.+/")))
+    assert [known[tag] in allowed for tag in tags] == [True, True, False]
+    assert vocabulary.decode([known["<table>"], known["</b>"]]) == b"<table></b>"
+    assert model.tokenizer.encode(["<table>"]) == [[known["<table>"]]]
+
+
+def write_tekken(folder, version):
+    controls = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "<pad>"]
+    sizes = {"num_vocab_tokens": 256, "default_vocab_size": 264, "default_num_special_tokens": 8}
+    tekken = {
+        "config": {"pattern": r"\S+|\s+", "version": version, **sizes},
+        "vocab": [
+            {"rank": n, "token_bytes": b64encode(bytes([n])).decode(), "token_str": None} for n in range(256)
+        ],
+        "special_tokens": [{"rank": n, "token_str": x, "is_control": True} for n, x in enumerate(controls)],
+    }
+    write_model(folder, model_type="mistral", architectures=["MistralForCausalLM"])
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "tekken.json").write_text(json.dumps(tekken))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("version", "prompt"),
+    [
+        ("v3", "<s>[INST]Answer.\n\nmoss[/INST]"),
+        ("v7", "<s>[SYSTEM_PROMPT]Answer.[/SYSTEM_PROMPT][INST]moss[/INST]"),
+    ],
+)
+def test_a_model_with_only_tekken_json_is_asked_in_mistrals_format(project, tmp_path, version, prompt):
+    folder = write_tekken(tmp_path / "model", version)
+    project.job(model=str(folder)).rows(["moss"]).run(Replier(lambda _: "{}", opener="[/INST]"))
+    assert list(project.engine.prompts) == [prompt]
+    assert find_model(ModelSpec(name=folder), folder).tokenizer.encode(["<s>[INST]a"]) == [
+        [1, 3, 8 + ord("a")]
+    ]
