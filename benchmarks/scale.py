@@ -68,7 +68,8 @@ class ScriptedEngine:
             words = mask.nonzero()[0]
             word = int(words[-1 - self._random.randrange(min(3, len(words)))])  # late tokens are long ones
             tokens.append(word * 32 + int(mask[word]).bit_length() - 1)
-            guide.accept(tokens[-1])
+            if (other := guide.accept(tokens[-1])) is not None:
+                tokens[-1] = other
             tokens += guide.forced()
         return Completion(request, tokens, 0)
 

@@ -3,10 +3,9 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 
 from batchgen.engine.request import Completion
-from batchgen.grammar import Answer
+from batchgen.grammar import Answer, AnswerGuide
 from batchgen.questions.question import Question
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -15,13 +14,13 @@ _DECODER = json.JSONDecoder(strict=False)
 def field_confidences(question: Question, completion: Completion, answer: Answer) -> tuple[float | None, ...]:
     """In the order of the format's fields. A field that is not the model's answer has none."""
     names = [field.name for field in question.format.fields]
-    pieces = [question.model.vocabulary.decode([token]) for token in completion.tokens]
-    data, offsets = b"".join(pieces), [0, *accumulate(map(len, pieces))]
-    start = question.compiled.constraint.answer_offset(data)
-    if answer.text is None or start is None:
+    guide = completion.request.guide
+    assert isinstance(guide, AnswerGuide)
+    if answer.text is None or (data := guide.text()) is None:
         return (None,) * len(names)
-    choices = [(offsets[each.position] - start, each.probability) for each in completion.decisions]
-    spans = dict(_spans(data[start:], names)) if question.format.is_record else {names[0]: (0, len(data))}
+    offsets = ((guide.offset(each.position), each.probability) for each in completion.decisions)
+    choices = [(offset, probability) for offset, probability in offsets if offset is not None]
+    spans = dict(_spans(data, names)) if question.format.is_record else {names[0]: (0, len(data) + 1)}
 
     def product(name: str) -> float | None:
         if name in answer.filled or name not in spans:

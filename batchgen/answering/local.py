@@ -1,5 +1,6 @@
 """The Answerer that runs the model on this machine's engine."""
 
+import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -141,11 +142,18 @@ def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, Answ
         sampling = Sampling(temperature, seed=sampling.seed, attempt=prompt.attempt)
     if prompt.sample and question.sampling.temperature:
         sampling = replace(sampling, sample=prompt.sample)
-    guide = constraint.start(budget)
+    guide = constraint.start(budget, _own_words(prompt))
     steering = _corrector(question) if question.priors else None
     record = question.spec.confidence or prompt.wants_odds
     return Request(tokens, guide, budget + constraint.thinking_tokens, sampling, steering, record), guide
 
 
+def _own_words(prompt: Prompt) -> str:
+    """The row's text as the model reads it. A conversation is stored as JSON, with escapes of its own."""
+    if not prompt.question.preamble.conversation:
+        return prompt.text
+    return "\n".join(content for _, content in json.loads(prompt.text))
+
+
 def _corrector(question: Question) -> Corrector:
-    return Corrector(question.format, question.compiled.constraint, question.priors or {})
+    return Corrector(question.format, question.priors or {})

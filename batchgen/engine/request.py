@@ -28,8 +28,8 @@ class Guide(Protocol):
         No bit is set only when the guide has failed, and `done` is then true.
         """
 
-    def accept(self, token: int) -> None:
-        """Consume one of the allowed tokens."""
+    def accept(self, token: int) -> int | None:
+        """Consume one of the allowed tokens. Returns another if the model is to read that in its place."""
 
     def fork(self) -> "Guide":
         """A copy that can go on without moving this one."""
@@ -58,8 +58,8 @@ class AnyToken:
 
 
 class Steering(Protocol):
-    def __call__(self, output: Sequence[int], allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
-        """What to add to the logits of the few tokens that are allowed after `output`."""
+    def __call__(self, guide: Guide, allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
+        """What to add to the logits of the few tokens that the request's guide, or a fork of it, allows."""
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,7 @@ class Sequence:
     def choose(self, token: int, decision: Decision | None = None) -> None:
         if decision is not None:
             self.decisions.append(decision)
-        self.guide.accept(token)
-        self.tokens.append(token)
+        self.tokens.append(self._accepted(token))
         self._jump_to_next_choice()
 
     def fork(self) -> "Sequence":
@@ -76,6 +75,10 @@ class Sequence:
 
     def completion(self, error: str | None = None) -> Completion:
         return Completion(self.request, self.output, self.num_forced, error, self.decisions, self.num_shared)
+
+    def _accepted(self, token: int) -> int:
+        other = self.guide.accept(token)
+        return token if other is None else other
 
     def _jump_to_next_choice(self) -> None:
         guide = self.guide
@@ -90,13 +93,12 @@ class Sequence:
                 return
             if len(few) == 0:
                 break
-            guide.accept(int(few[0]))
-            self._append_forced([int(few[0])])
+            self._append_forced([self._accepted(int(few[0]))])
         self.finished = True
 
     def _choice(self, mask: NDArray[np.uint32], few: NDArray[np.intp] | None) -> Choice:
         request = self.request
-        bias = request.steering(self.output, few) if request.steering and few is not None else None
+        bias = request.steering(self.guide, few) if request.steering and few is not None else None
         uniform = self._uniform() if request.sampling.temperature else 0.0
         return Choice(self.num_output, mask, few, bias, request.sampling, uniform, request.record)
 

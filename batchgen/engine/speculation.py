@@ -79,6 +79,8 @@ class Speculator:
             guess = max(allowed, key=self._chance)
             guesses.append((stop, guess))  # one that is not drafted is still scored, so no kind starves
             ahead.choose(guess.token)
+            if ahead.tokens[stop] != guess.token:  # the guide put another token in its place
+                break
             chance, cost = chance * self._chance(guess), len(ahead.tokens) - stop
             if ahead.finished or (chance * (saving + cost) < cost and (choices or not self._always)):
                 break

@@ -2,7 +2,8 @@
 
 from batchgen.grammar.answer import Answer
 from batchgen.grammar.answer_format import AnswerFormat
-from batchgen.grammar.decoding.constraint import AnswerGuide, Constraint
+from batchgen.grammar.decoding.constraint import Constraint
+from batchgen.grammar.decoding.guide import AnswerGuide
 from batchgen.grammar.decoding.thinking import Thinking
 from batchgen.grammar.decoding.vocabulary import Vocabulary
 from batchgen.grammar.load import load_format

@@ -1,9 +1,16 @@
 """What a row gets back, and what each kind of answer provides to make one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+import pyarrow as pa
+
+from batchgen.grammar.adjustments import Adjustment
+from batchgen.grammar.detours import Leeway
+
+# Starts the reason of a `truncated` answer that is whole, but has other values than the model wrote.
+ADJUSTED = "the answer was adjusted to fit the schema"
 MAX_VERBATIM = 100  # text any longer than this seldom comes up twice
 
 
@@ -72,16 +79,25 @@ class Language(Protocol):
     @property
     def has_vetoes(self) -> bool: ...
 
+    @property
+    def fields(self) -> Sequence[pa.Field]: ...
+
+    @property
+    def is_record(self) -> bool: ...
+
     def summarise(self, prefix: bytes) -> PrefixSummary | None:
         """None when it is not worth remembering. In `prefix`, a summary may stand for the first part."""
 
     def veto(self, prefix: bytes) -> Veto | None:
         """What cannot follow `prefix` although the grammar allows it."""
 
+    def leeway(self, prefix: bytes) -> Leeway | None:
+        """What can follow `prefix` although the grammar lacks it. A summary may stand for `prefix`."""
+
     def close(self, prefix: str) -> Closed | None:
         """A short answer that keeps as much of `prefix` as it can."""
 
-    def tidy(self, text: str) -> str:
+    def tidy(self, text: str) -> tuple[str, tuple[Adjustment, ...]]:
         """A whole text without the repeats that its lists must not have."""
 
     def problem(self, text: str) -> str | None:

@@ -8,13 +8,15 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.grammar.adjustments import Adjustment
 from batchgen.grammar.answer import MAX_VERBATIM, Closed, OpenLabels, PrefixSummary, Veto
 from batchgen.grammar.decoding.constraint import Constraint
 from batchgen.grammar.decoding.matchers import byte_matcher, failure
 from batchgen.grammar.decoding.thinking import Thinking
 from batchgen.grammar.decoding.vocabulary import Vocabulary
+from batchgen.grammar.detours import Leeway
 
-# Raise this when the same grammar and tokens would give another answer, as after a change to closing.
+# Raising this makes every stored answer stale. That is for a change after which they are invalid.
 GRAMMAR_VERSION = 1
 
 
@@ -69,14 +71,17 @@ class AnswerFormat(ABC):
     def summarise(self, prefix: bytes) -> PrefixSummary | None:
         return PrefixSummary(prefix) if len(prefix) <= MAX_VERBATIM else None
 
-    def tidy(self, text: str) -> str:
-        return text
+    def tidy(self, text: str) -> tuple[str, tuple[Adjustment, ...]]:
+        return text, ()
 
     def open_labels(self, prefix: bytes) -> OpenLabels | None:
         """The listed values that an answer with this start is now choosing among, if it is."""
         return None
 
     def veto(self, prefix: bytes) -> Veto | None:
+        return None
+
+    def leeway(self, prefix: bytes) -> Leeway | None:
         return None
 
     def _set_grammar(self, key: str, lark: str, source: str, keyed: str | None = None) -> None:

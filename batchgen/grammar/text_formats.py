@@ -27,6 +27,7 @@ from batchgen.grammar.limits import (
     MAX_SHORTEST,
     MAX_SOURCE_BYTES,
 )
+from batchgen.grammar.pattern_leeway import RegexLeeway, is_choice
 from batchgen.grammar.regex.patterns import backtracking, parse_pattern
 from batchgen.grammar.schema.document import plain_scalar
 from batchgen.grammar.schema.numbers import INT64
@@ -164,6 +165,10 @@ class RegexText(_TextFormat):
 
     def describe(self) -> str:
         return f"Answer only with text that matches this regular expression: {self._source}"
+
+    def leeway(self, prefix: bytes) -> RegexLeeway | None:
+        rule = f"text matching {self._source}"
+        return None if is_choice(self._strings) else RegexLeeway(self._strings, rule, prefix[-1:].isdigit())
 
     def close(self, prefix: str) -> Closed | None:
         try:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
+from batchgen.grammar.answer import ADJUSTED
 from batchgen.io.batches import bounded
 from batchgen.io.sources.source import Source
 from batchgen.job.spec import Job
@@ -100,7 +102,9 @@ class Assembly:
         levels = severity(answers["status"])
         new = answers["new"].to_numpy(zero_copy_only=False)
         only_cut = answers["only_cut"].to_numpy(zero_copy_only=False)
-        failed = new & np.isin(levels, (STATUSES.index("truncated"), STATUSES.index("error"))) & ~only_cut
+        adjusted = pc.starts_with(answers["error"], ADJUSTED).fill_null(False).to_numpy(zero_copy_only=False)
+        failed = new & np.isin(levels, (STATUSES.index("truncated"), STATUSES.index("error")))
+        failed &= ~(only_cut | adjusted)
         for status, count in zip(STATUSES, np.bincount(by_row(levels), minlength=len(STATUSES)), strict=True):
             tally.statuses[status] += int(count)
         tally.sources.update(

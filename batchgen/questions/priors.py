@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.request import Completion
-from batchgen.grammar import AnswerFormat, Constraint, Vocabulary
+from batchgen.engine.request import Completion, Guide
+from batchgen.grammar import AnswerFormat, AnswerGuide, Vocabulary
 from batchgen.grammar.answer import OpenLabels
 
 Priors = Mapping[str, Mapping[str, float]]  # place -> token id -> what is added to its logit
@@ -28,11 +28,10 @@ class Corrector:
     """The engine's `Steering` for one question."""
 
     format: AnswerFormat
-    constraint: Constraint
     priors: Priors
 
-    def __call__(self, output: Sequence[int], allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
-        labels = self._labels(output)
+    def __call__(self, guide: Guide, allowed: NDArray[np.intp]) -> NDArray[np.float32] | None:
+        labels = self._labels(guide)
         if labels is None or (biases := self.priors.get(labels.place)) is None:
             return None
         return np.array([biases.get(str(token), 0.0) for token in allowed.tolist()], np.float32)
@@ -41,16 +40,16 @@ class Corrector:
         """At each choice among labels that the completion reached."""
         found = []
         for decision in completion.decisions:
-            labels = self._labels(completion.tokens[: decision.position])
+            labels = self._labels(completion.request.guide, decision.position)
             if labels and decision.allowed is not None and decision.unsteered is not None:
                 pairs = zip(decision.allowed.tolist(), decision.unsteered.tolist(), strict=True)
                 found.append((labels, dict(pairs)))
         return found
 
-    def _labels(self, output: Sequence[int]) -> OpenLabels | None:
-        data = self.constraint.vocabulary.decode(output)
-        start = self.constraint.answer_offset(data)
-        return None if start is None else self.format.open_labels(data[start:])
+    def _labels(self, guide: Guide, position: int | None = None) -> OpenLabels | None:
+        assert isinstance(guide, AnswerGuide)
+        text = guide.text(position)
+        return None if text is None else self.format.open_labels(text)
 
 
 def estimate_priors(odds: Iterable[LabelOdds], vocabulary: Vocabulary) -> Priors:

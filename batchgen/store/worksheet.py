@@ -308,9 +308,17 @@ def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int)
 
 def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.RecordBatch:
     """A slot's own status stands if it has no answer, or if its input was cut and the answer is fine."""
-    was_cut = pc.and_(pc.equal(own["status"], "truncated"), pc.equal(stored["status"], "ok")).fill_null(False)
+    is_cut = pc.equal(own["status"], "truncated")
+    was_cut = pc.and_(is_cut, pc.equal(stored["status"], "ok")).fill_null(False)
     use_own = pc.or_(stored["status"].is_null(), was_cut)
     status, error = (pc.if_else(use_own, own[name], stored[name]) for name in ("status", "error"))
+    if pc.any(both := pc.and_(is_cut, pc.equal(stored["status"], "truncated")).fill_null(False)).as_py():
+        reasons = (
+            stored["error"].cast(error.type),
+            own["error"].cast(error.type),
+            pa.scalar("; ", error.type),
+        )
+        error = pc.if_else(both, pc.binary_join_element_wise(*reasons), error)
     changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
     changed["only_cut"] = was_cut
     changed["label"] = own["label"]

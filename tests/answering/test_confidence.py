@@ -81,6 +81,21 @@ def test_a_filled_field_has_no_confidence(project):
     assert project.column("_confidence") == [{"wet": pytest.approx(0.75, abs=1e-4), "why": None}]
 
 
+def test_a_detour_moves_no_choice_to_another_field(project):
+    schema = obj(n={"type": "integer"}, m={"type": "integer"}, s={"type": "string"}, wet={"type": "boolean"})
+    answers = {
+        f'{{"n": 97.777777777, "m": {m}, "s": "{s}", "wet": {wet}}}': p * q * r
+        for m, p in {"1,234,567": 0.6, "1,234,999": 0.4}.items()
+        for s, q in {r"C:\a\b\c\d\e": 0.7, r"C:\a\b\c\d\g": 0.3}.items()
+        for wet, r in {"true": 0.9, "false": 0.1}.items()
+    }
+    project.job(schema=schema, confidence=True).rows(["x"]).run(Mixture(lambda text: answers))
+    assert (project.column("m"), project.column("s")) == ([1234567], [r"C:\a\b\c\d\e"])
+    assert project.column("_confidence") == [
+        pytest.approx({"n": None, "m": 0.6, "s": 0.7, "wet": 0.9}, abs=1e-4)
+    ]
+
+
 def test_thinking_is_no_part_of_a_questions_confidence(tmp_path):
     project = Project(tmp_path, write_model(tmp_path / "model", chat_template=CHATML + "<think>"))
     project.job(
@@ -124,3 +139,16 @@ def test_calibration_divides_out_the_favour_and_is_kept(project, as_json):
 def test_calibration_says_when_it_has_nothing_to_correct(project, caplog):
     project.job(calibrate=True).rows(["a"]).run()
     assert project.column("said") == ["a"] and "no effect" in caplog.text
+
+
+def test_calibration_finds_its_labels_after_a_detour_and_in_a_range(project):
+    def reply(text):
+        numbers = {"red": 41, "green dark": 42, "green light": 43, "blue": 57}
+        return {f'{{"s": "a "]" b", "n": {numbers[k]}}}': v for k, v in biased(text).items()}
+
+    schema = obj(s={"type": "string"}, n={"type": "integer", "minimum": 0, "maximum": 100})
+    project.job(schema=schema, calibrate=True).rows(
+        [f'{label} {n} a "]" b' for label in LABELS for n in range(9)]
+    )
+    project.run(Mixture(reply))
+    assert project.column("n") == [n for n in (41, 42, 43, 57) for _ in range(9)]

@@ -6,11 +6,13 @@ from tests.support.jobs import obj
 
 WORD = {"type": "string", "pattern": "^[a-z]{120}$"}
 LABELS = {"type": "array", "items": {"enum": ["good", "bad", "yes"]}, "uniqueItems": True, "minItems": 2}
+TAGS = {"type": "array", "items": {"type": "string", "maxLength": 9}, "minItems": 2, "maxItems": 3}
 FORMS = {
     "regex": {"regex": "[a-z]{150}"},
     "grammar": {"grammar": 'start: item item item\nitem: "(" /[a-z]{50}/ ")"'},
     "pattern": {"schema": obj(word=WORD, labels=LABELS)},
     "union": {"schema": obj(v={"anyOf": [obj(word=WORD, kind={"const": kind}) for kind in "ab"]})},
+    "detours": {"schema": obj(n={"type": "integer", "maximum": 50}, tags=TAGS, m={"type": "number"})},
     "free keys": {"schema": {"type": "object", "additionalProperties": WORD, "minProperties": 2}},
 }
 

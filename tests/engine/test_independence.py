@@ -41,7 +41,8 @@ def test_batch_size_order_threads_cache_preemption_speculation_and_resume(
         return summary, {row.pop("text"): row | {"id": None} for row in project.table().to_pylist()}
 
     first, usual = answers(texts)
-    assert first.ok == 6 and len({row["_confidence"]["words"] for row in usual.values()}) == 6
+    assert first.ok + first.truncated == 6  # a row that ran past `maxLength` has no confidence in `words`
+    assert len({row["_confidence"]["words"] or row["_confidence"]["team"] for row in usual.values()}) == 6
     for name in INT8_ENGINES if changes else ENGINES:
         summary, other = answers(texts, **ENGINES[name])
         assert other == usual, name

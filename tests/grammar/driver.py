@@ -7,10 +7,12 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from batchgen.grammar import Answer, AnswerFormat, Constraint, Vocabulary, load_format
 from batchgen.grammar.decoding.matchers import byte_matcher
+from benchmarks.models import REVISIONS
 
 CONTROL = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
 END = 2
@@ -57,8 +59,8 @@ class Run:
     choices: int = 0
 
 
-def drive(constraint: Constraint, model: Model, budget: int | None = None) -> Run:
-    guide, vocabulary = constraint.start(budget), constraint.vocabulary
+def drive(constraint: Constraint, model: Model, budget: int | None = None, row: str = "") -> Run:
+    guide, vocabulary = constraint.start(budget, row), constraint.vocabulary
     limit = (budget or constraint.max_tokens) + constraint.thinking_tokens
     tokens, choices = list(guide.forced()), 0
     while not guide.done:
@@ -71,7 +73,8 @@ def drive(constraint: Constraint, model: Model, budget: int | None = None) -> Ru
         tokens.append(model(vocabulary, vocabulary.decode(tokens), allowed))
         assert allowed[tokens[-1]]
         choices += 1
-        guide.accept(tokens[-1])
+        if (other := guide.accept(tokens[-1])) is not None:
+            tokens[-1] = other
         tokens += guide.forced()
     assert len(tokens) <= limit
     return Run(guide.answer(), tokens, choices)
@@ -102,9 +105,9 @@ def prefers(*pieces: str) -> Model:
 CLOSES = prefers('"', "}", "]", ",", "0", " ")
 
 
-def wants(text: str, otherwise: Model = CLOSES) -> Model:
+def wants(text: str | bytes, otherwise: Model = CLOSES) -> Model:
     """Writes `text` in the longest allowed tokens for as long as the grammar lets it."""
-    target = text.encode()
+    target = text.encode() if isinstance(text, str) else text
 
     def model(vocabulary, written, allowed):
         if target.startswith(written):
@@ -114,6 +117,25 @@ def wants(text: str, otherwise: Model = CLOSES) -> Model:
                 if token is not None and allowed[token]:
                     return token
         return otherwise(vocabulary, written, allowed)
+
+    return model
+
+
+def means(text: str) -> Model:
+    """Writes `text` for one answer, and finds its place in it again after the guide has stepped in."""
+    target, expected, at, last = text.encode(), b"", 0, 0
+
+    def model(vocabulary, written, allowed):
+        nonlocal expected, at, last
+        if written.startswith(expected) and target.startswith(written[len(expected) :], at):
+            at += len(written) - len(expected)
+        else:
+            ends = (written[-length:] for length in range(min(len(written), 12), 0, -1))
+            start = last
+            at = next((target.index(end, start) + len(end) for end in ends if end in target[start:]), at)
+        last, token = at, wants(target[at:])(vocabulary, b"", allowed)
+        expected, at = written + vocabulary.decode([token]), at + len(vocabulary.decode([token]))
+        return token
 
     return model
 
@@ -137,6 +159,14 @@ def hostile(rng: random.Random) -> Model:
         return int(rng.choice(np.flatnonzero(allowed)))
 
     return model
+
+
+@cache
+def hub_vocabulary(name: str) -> Vocabulary:
+    """A real tokenizer, for slow tests."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json", revision=REVISIONS[name]))
+    ends = [tokenizer.token_to_id("<|endoftext|>")]
+    return Vocabulary(tokenizer.to_str(), end_tokens=ends, width=tokenizer.get_vocab_size())
 
 
 def obj(**properties: object) -> dict:

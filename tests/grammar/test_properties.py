@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 
 from batchgen.errors import JobError
+from batchgen.grammar.answer import ADJUSTED
 from batchgen.grammar.decoding import matchers, states
 from tests.grammar.driver import compiled, drive, hostile, load, obj, small_vocabulary
 from tests.grammar.random_schemas import random_schema
 
 ROWS_FOR_EACH_SCHEMA = 5
+ROWS = ["", r"""9" 1", "0" " "" "d"} é"] 1,999 9 999 \ \\ \d \"9 😴 {"d": "\n"} 0-1 9.9"""]
 
 # `jsonschema` needs further packages for these formats, and would pass anything without them.
 FORMATS = jsonschema.FormatChecker(["date", "email", "ipv4", "ipv6"])
@@ -54,13 +56,14 @@ def test_no_invalid_row_in_2000_tries():
         validator = jsonschema.validators.validator_for(schema)(schema, format_checker=FORMATS)
         for _ in range(ROWS_FOR_EACH_SCHEMA):
             budget = constraint.min_tokens + rng.choice([0, rng.randint(1, 10), rng.randint(10, 150)])
-            answer = drive(constraint, hostile(rng), budget).answer
+            answer = drive(constraint, hostile(rng), budget, rng.choice(ROWS)).answer
             statuses[answer.status] += 1
             if answer.status == "error":
                 assert answer.text is None and answer.error and answer.retryable
                 continue
             validator.validate(json.loads(answer.text, parse_constant=refuse_constant))
-            assert len(small_vocabulary().encode(answer.text.encode())) <= budget or answer.status == "ok"
+            if answer.error and not answer.error.startswith(ADJUSTED):
+                assert len(small_vocabulary().encode(answer.text.encode())) <= budget
             for field, column in zip(answers.fields, answers.to_columns([answer.text]), strict=True):
                 column.validate(full=True)
                 assert column.type == field.type
@@ -77,7 +80,7 @@ def traced(constraint, seed, budget=80):
         masks.append(np.packbits(allowed).tobytes())
         return model(words, written, allowed)
 
-    run = drive(constraint, watching, constraint.min_tokens + budget)
+    run = drive(constraint, watching, constraint.min_tokens + budget, ROWS[seed % len(ROWS)])
     return masks, run.tokens, run.answer
 
 

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from batchgen.errors import JobError
 from batchgen.grammar import Thinking, Vocabulary
+from batchgen.grammar.answer import ADJUSTED
 from tests.grammar.driver import (
     END,
     ask,
@@ -31,7 +32,9 @@ TOOLS = {"type": "array", "items": {"enum": ["saw", "awl", "file"]}}
 
 def test_whitespace_cannot_fill_the_budget():
     answer = ask(prefers("\n", " ", '"'), 32, schema=obj(colour={"type": "string", "maxLength": 3}))
-    assert (answer.status, answer.text) == ("ok", '{"colour": "   "}')
+    assert (answer.status, answer.text) == ("truncated", r'{"colour": "\n\n\n"}') and answer.error.startswith(
+        ADJUSTED
+    )
     answer = ask(prefers("\n", " ", '"'), 32, schema=obj(colour=STRING))
     assert answer.text == json.dumps(json.loads(answer.text))
 
@@ -54,21 +57,27 @@ def test_too_small_a_budget_is_refused_with_the_number_needed():
     assert ask(prefers("a"), needed, schema=schema).text == '{"story": "", "pages": 0}'
 
 
-@pytest.mark.parametrize(("bounds", "grains"), [({}, 10**18 - 1), ({"minimum": 0, "maximum": 500}, 99)])
+@pytest.mark.parametrize(("bounds", "grains"), [({}, 2**63 - 1), ({"minimum": 0, "maximum": 500}, 500)])
 def test_an_integer_ends(bounds, grains):
     answer = ask(prefers("9", " "), schema=obj(grains=INTEGER | bounds))
-    assert (answer.status, json.loads(answer.text)) == ("ok", {"grains": grains})
+    assert (answer.status, json.loads(answer.text)) == (
+        "truncated",
+        {"grains": grains},
+    ) and answer.error.startswith(ADJUSTED)
 
 
 def test_a_fraction_ends():
     schema = obj(share={"type": "number", "minimum": 0, "maximum": 1})
-    answer = ask(wants('{"share": 0.', prefers("3")), schema=schema)
-    assert (answer.status, answer.text) == ("ok", '{"share": 0.333333333333333}')
+    answer = ask(wants('{"share": 0.' + "3" * 99), schema=schema)
+    assert (answer.status, answer.text) == (
+        "truncated",
+        '{"share": 0.333333333333333}',
+    ) and answer.error.startswith(ADJUSTED)
 
 
 def test_a_number_is_finite():
     answer = ask(wants('{"share": 1e999}'), schema=obj(share={"type": "number"}))
-    assert answer.status == "ok" and math.isfinite(json.loads(answer.text)["share"])
+    assert answer.status == "truncated" and math.isfinite(json.loads(answer.text)["share"])
 
 
 def test_forced_spans_use_the_tokenizers_split_and_change_no_text(monkeypatch):
@@ -123,9 +132,15 @@ def test_reasoning_is_ended_at_its_own_budget():
     assert (run.answer.status, run.answer.text, run.answer.thinking) == ("ok", '{"legs": 12}', "xxxxx")
 
 
+def test_an_end_that_the_budget_interrupts_is_not_written_twice():
+    run = think(wants('xxx</think>\n\n{"legs": 12}'), thinking(6))
+    assert run.answer.thinking == "xxx"
+    assert small_vocabulary().decode(run.tokens) == b'xxx</think>\n\n{"legs": 12}'
+
+
 def test_reasoning_may_end_with_a_control_token_but_not_with_the_end_token():
     def model(vocabulary, written, allowed):
-        assert not allowed[END] and not allowed[0]
+        assert (written or not allowed[END]) and not allowed[0]
         return 1 if allowed[1] else prefers("}", "7", " ")(vocabulary, written, allowed)
 
     answer = think(model, Thinking(9, (), (1,), ())).answer
@@ -175,13 +190,13 @@ def test_a_list_without_repeats_ends_when_its_labels_run_out():
 def test_a_date_exists(day):
     schema = obj(due={"type": "string", "format": "date"})
     answer = ask(wants(f'{{"due": "{day}"}}'), schema=schema)
-    assert answer.status == "ok" and day not in answer.text
+    assert answer.status == "truncated" and day not in answer.text
     assert isinstance(row(load(schema=schema), answer.text)["due"], date)
 
 
 def test_half_a_surrogate_pair_cannot_be_written():
     schema = obj(face=STRING)
     answer = ask(wants(r'{"face": "\ud800"}'), schema=schema)
-    assert answer.status == "ok" and "\\ud8" not in answer.text
+    assert answer.status == "truncated" and "\\ud8" not in answer.text
     assert load(schema=schema).to_columns([answer.text])[0].is_valid()[0]
     assert can_write('{"face": "😴"}', schema=schema) and can_write(r'{"face": "\u00e9"}', schema=schema)

@@ -12,16 +12,13 @@ from llguidance import LLMatcher
 from batchgen.grammar.answer import Language, PrefixSummary
 from batchgen.grammar.decoding.matchers import NO_FORCING, failure
 from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
+from batchgen.grammar.detours import Leeway, Stuck
 from batchgen.grammar.limits import MAX_CACHE_BYTES
 
 # Rough sizes, which only decide when the graph is emptied.
 _STATE_BYTES = 4_000
 _STATE_BYTES_PER_TOKEN = 200
 _EDGE_BYTES = 150
-
-
-class Stuck(Exception):
-    """The grammar cannot go on with this answer."""
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +29,9 @@ class State:
     summary: PrefixSummary | None
     build: int
     is_final: bool
-    mask: Mask | None = None
+    mask: Mask | None = None  # what the model is offered. The next two are set with it
+    strict: Mask | None = None  # what the grammar has
+    leeway: Leeway | None = None
     # By token, or by minus the count of characters where any plain text of that length does the same.
     edges: dict[int, "Step"] = field(default_factory=dict)
 
@@ -61,20 +60,32 @@ class StateGraph:
         if state.matcher.is_error():
             mask = self._vocabulary.allowed(self._revive(state, tokens))
             _check(state.matcher)
-        if self._language.has_vetoes:
-            decode = self._vocabulary.decode
-            if veto := self._language.veto(state.summary.text if state.summary else decode(tokens)):
-                kept = [token for token in self._vocabulary.tokens_in(mask) if not veto(decode([token]))]
-                mask = self._vocabulary.mask_of(kept)
+        text = state.summary.text if state.summary else self._vocabulary.decode(tokens)
+        if self._language.has_vetoes and (veto := self._language.veto(text)):
+            kept = [
+                token for token in self._vocabulary.tokens_in(mask) if not veto(self._vocabulary.piece(token))
+            ]
+            mask = self._vocabulary.mask_of(kept)
         if not mask.any():
             raise Stuck("no token fits here")
-        if state.summary:
-            if (data := mask.tobytes()) not in self._masks:
-                self._bytes += 2 * len(data)
-                mask.flags.writeable = False
-            mask = self._masks.setdefault(data, mask)
-        state.mask = mask
-        return mask
+        state.strict = state.mask = self._shared(mask) if state.summary else mask
+        state.leeway = self._language.leeway(text)
+        if state.leeway and (offer := state.leeway.offer):
+            mask = mask | self._vocabulary.offered(offer)
+            state.mask = self._shared(mask) if state.summary else mask
+        return state.mask
+
+    def allows(self, state: State, more: list[int], tokens: Sequence[int], *, whole: bool) -> bool:
+        """Whether `more` can follow, and with `whole`, end the answer."""
+        taken = state.matcher.validate_tokens(more)
+        if state.matcher.is_error():
+            taken = self._revive(state, tokens).validate_tokens(more)
+        if taken < len(more):
+            return False
+        if not whole:
+            return True
+        matcher = state.matcher.deep_copy()
+        return (not more or matcher.consume_tokens(more)) and matcher.is_accepting()
 
     def follow(self, state: State, token: int, tokens: Sequence[int]) -> Step:
         """Where a token leads, when `state.edges` does not list it."""
@@ -99,29 +110,53 @@ class StateGraph:
     def _advance(
         self, state: State, token: int, tokens: Sequence[int], summary: PrefixSummary | None
     ) -> Step:
+        text = summary.text if summary else self._vocabulary.decode([*tokens, token])
         matcher = state.matcher.deep_copy() if state.summary else state.matcher
-        forced, has_forced_bytes = self._consume(matcher, [token])
+        forced, has_forced_bytes = self._consume(matcher, [token], text)
         if matcher.is_error():
             matcher = self._revive(state, tokens).deep_copy()
-            forced, has_forced_bytes = self._consume(matcher, [token])
+            forced, has_forced_bytes = self._consume(matcher, [token], text)
             _check(matcher)
+        text += self._vocabulary.decode(forced)
         if summary and forced:
-            summary = self._language.summarise(summary.text + self._vocabulary.decode(forced))
+            summary = self._language.summarise(text)
         if summary is None:
-            return forced, State(matcher, None, state.build, matcher.is_stopped())
+            return forced, State(matcher, None, state.build, self._is_final(matcher, text))
         # How forced bytes are split into tokens depends on the token before them.
         key = (summary, (forced or [token])[-1] if has_forced_bytes else None)
         if key not in self._states:
-            self._states[key] = State(matcher, summary, state.build, matcher.is_stopped())
+            self._states[key] = State(matcher, summary, state.build, self._is_final(matcher, text))
             self._bytes += _STATE_BYTES + _STATE_BYTES_PER_TOKEN * len(tokens)
         return forced, self._states[key]
 
-    def _consume(self, matcher: LLMatcher, chosen: list[int]) -> tuple[list[int], bool]:
-        """The tokens forced after `chosen`, and whether bytes too few for a token are forced after those."""
+    def _consume(self, matcher: LLMatcher, chosen: list[int], text: bytes) -> tuple[list[int], bool]:
+        """The tokens forced after `chosen`, which ends `text`, and whether more bytes are forced after those.
+
+        Those are too few for a token, or start where the model has to be asked all the same.
+        """
         matcher.consume_tokens(chosen)
-        if forced := self._vocabulary.forced(matcher):
+        forced = []
+        for token in self._vocabulary.forced(matcher):
+            if self._is_held(text, piece := self._vocabulary.piece(token)):
+                break
+            forced.append(token)
+            text += piece
+        if forced:
             matcher.consume_tokens(forced)
         return forced, not self._language.lark.endswith(NO_FORCING) and bool(matcher.compute_ff_bytes())
+
+    def _is_held(self, text: bytes, forced: bytes) -> bool:
+        leeway = self._language.leeway(text)
+        return leeway is not None and leeway.holds(forced)
+
+    def _is_final(self, matcher: LLMatcher, text: bytes) -> bool:
+        return matcher.is_stopped() and not self._is_held(text, b"")
+
+    def _shared(self, mask: Mask) -> Mask:
+        if (data := mask.tobytes()) not in self._masks:
+            self._bytes += 2 * len(data)
+            mask.flags.writeable = False
+        return self._masks.setdefault(data, mask)
 
     def _revive(self, state: State, tokens: Sequence[int]) -> LLMatcher:
         """Copies of a matcher share one lexer, which grows with every row and fails for good when full."""
@@ -135,12 +170,12 @@ class StateGraph:
         self._builds += 1
         self._root = self._vocabulary.matcher(self._language.lark)
         matcher = self._root.deep_copy()
-        opening, _ = self._consume(matcher, [])
+        opening, _ = self._consume(matcher, [], b"")
         _check(matcher)
         # Every answer starts here, so this state is shared even when its text is too long to summarise.
         text = self._vocabulary.decode(opening)
         summary = self._language.summarise(text) or PrefixSummary(text)
-        self.start = tuple(opening), State(matcher, summary, self._builds, matcher.is_stopped())
+        self.start = tuple(opening), State(matcher, summary, self._builds, self._is_final(matcher, text))
         self._forget()
 
     def _forget(self) -> None:

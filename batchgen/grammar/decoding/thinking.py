@@ -58,4 +58,8 @@ class Thought:
         if self._left > 0:
             return []
         self.finished = True
-        return [*self._thinking.end, *self._thinking.after]
+        # The budget may run out in the middle of the end, which is then finished and not written again.
+        end, decode = self._thinking.end, self._vocabulary.decode
+        begun = next((n for n in range(len(end) - 1, 0, -1) if self._text.endswith(decode(end[:n]))), 0)
+        self._text = self._text.removesuffix(decode(end[:begun]))
+        return [*end[begun:], *self._thinking.after]

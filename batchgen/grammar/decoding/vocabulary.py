@@ -1,7 +1,10 @@
 """A model's tokens as the grammar sees them."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -9,10 +12,13 @@ from numpy.typing import NDArray
 
 from batchgen.errors import JobError
 from batchgen.grammar.decoding.matchers import new_matcher
+from batchgen.grammar.detours import Offer
 
 Mask = NDArray[np.uint32]
 
 _PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f\ufffd]+')
+_MARKUP = re.compile(r"<[!-{}~]*>")  # ASCII without `|`, which is spelled alike as an ordinary token
+_CHANGES_TEXT = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Strip", "StripAccents", "Nmt", "Precompiled"}
 
 
 class Vocabulary:
@@ -31,7 +37,8 @@ class Vocabulary:
         if not self.end_tokens:
             raise JobError("the model names no end token that it can write. Set `eos_token_id` in its config")
         try:
-            self._tokenizer = LLTokenizer(_verbatim(tokenizer_json), eos_token=sorted(self.end_tokens))
+            definition = _verbatim(tokenizer_json, {*control_tokens, *end_tokens})
+            self._tokenizer = LLTokenizer(definition, eos_token=sorted(self.end_tokens))
         except ValueError as error:
             raise JobError(
                 f"this model's tokenizer cannot be used with a grammar: {error}. "
@@ -42,7 +49,10 @@ class Vocabulary:
         self._ordinary = np.arange(max(size, width)) < min(size, width)
         self._ordinary[[token for token in control if 0 <= token < size]] = False
         self.text_mask = self.mask_of(np.flatnonzero(self._ordinary))
-        self._answer_mask = self.text_mask | self.mask_of(sorted(self.end_tokens))
+        self._end_mask = self.mask_of(sorted(self.end_tokens))
+        self._answer_mask = self.text_mask | self._end_mask
+        self._pieces: dict[int, bytes] = {}
+        self._offered: dict[Offer, Mask] = {}
         self._plain_lengths: dict[int, int] = {}
 
     def mask_of(self, tokens: Sequence[int] | NDArray[np.intp]) -> Mask:
@@ -56,18 +66,44 @@ class Vocabulary:
         tokens: list[int] = (words[rows] * 32 + bits).tolist()
         return tokens
 
+    def offered(self, offer: Offer) -> Mask:
+        if len(begun := offer.begun) > 1:  # after a character's second byte, only the count of bytes matters
+            offer = offer._replace(begun=(b"\xe2\x80" if begun[0] < 0xF0 else b"\xf0\x9f\x98")[: len(begun)])
+        if (mask := self._offered.get(offer)) is None:
+            # A match is optional, or llguidance would allow only one split of the bytes that all start with.
+            matcher = self.matcher(f"start: /({offer.regex})?/")
+            matcher.consume_tokens(self._by_bytes(offer.begun))
+            mask = self.allowed(matcher) & self.text_mask
+            mask = self._offered[offer] = mask | self._end_mask if offer.may_end else mask
+            mask.flags.writeable = False
+        return mask
+
+    def with_first_tokens(self, mask: Mask, pieces: Collection[bytes]) -> Mask:
+        """`mask`, and the token that starts each piece. The empty piece stands for the end tokens."""
+        wider = mask | self._end_mask if b"" in pieces else mask.copy()
+        for token in (token for piece in pieces for token in self.encode(piece)[:1]):
+            wider[token >> 5] |= 1 << (token & 31)
+        return wider
+
     def is_ordinary(self, token: int) -> bool:
         return bool(self._ordinary[token])
 
     def plain_length(self, token: int) -> int:
         """The count of the token's characters if all are whole and need no escape in JSON, or else 0."""
         if (length := self._plain_lengths.get(token)) is None:
-            text = self.decode([token]).decode(errors="replace")
+            text = self.piece(token).decode(errors="replace")
             length = self._plain_lengths[token] = len(text) if _PLAIN.fullmatch(text) else 0
         return length
 
     def encode(self, text: bytes) -> list[int]:
-        return self._without_control(self._tokenizer.tokenize_bytes(text))
+        """Tokens that spell `text` as it is, less any byte for which the model has no token."""
+        tokens = self._without_control(self._tokenizer.tokenize_bytes(text)) if text else []
+        return tokens if self.decode(tokens) == text else self._by_bytes(text)
+
+    def piece(self, token: int) -> bytes:
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self.decode([token])
+        return piece
 
     def decode(self, tokens: Sequence[int]) -> bytes:
         return self._tokenizer.decode_bytes(list(tokens))
@@ -83,6 +119,15 @@ class Vocabulary:
     def forced(self, matcher: LLMatcher) -> list[int]:
         return self._without_control(matcher.compute_ff_tokens())
 
+    def _by_bytes(self, text: bytes) -> list[int]:
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        spelled = {byte: self._tokenizer.greedy_tokenize(chr(byte)) for byte in range(0x80)}
+        spelled |= {byte: self._tokenizer.tokenize_bytes(bytes([byte])) for byte in range(0x80, 0xF5)}
+        return {byte: tokens[0] for byte, tokens in spelled.items() if tokens}
+
     def _without_control(self, tokens: list[int]) -> list[int]:
         """The tokenizer makes a control token of a label such as `<|im_end|>`: spell that out instead."""
         if all(self._ordinary[token] for token in tokens):
@@ -97,9 +142,32 @@ class Vocabulary:
         return spelled
 
 
-def _verbatim(tokenizer_json: str) -> str:
+def has_token(mask: Mask | None, token: int) -> bool:
+    return mask is not None and bool(mask.item(token >> 5) >> (token & 31) & 1)
+
+
+def _verbatim(tokenizer_json: str, control: Collection[int]) -> str:
     """The tokenizer without steps that change the text, since forced tokens must spell the forced bytes."""
-    text = re.sub(
-        r'"type"\s*:\s*"NFK?[CD]"', '"type": "Sequence", "normalizers": []', tokenizer_json.lstrip()
-    )
-    return re.sub(r'("ByteLevel"\s*,\s*"add_prefix_space"\s*:\s*)true', r"\1false", text)
+    definition = json.loads(tokenizer_json)
+    definition |= {"truncation": None, "padding": None}
+    definition["normalizer"] = _without_changes(definition.get("normalizer"))
+    definition["pre_tokenizer"] = _without_changes(definition.get("pre_tokenizer"))
+    # llguidance takes any added token in angle brackets for a control token, such as Gemma's `<table>`.
+    vocabulary = definition.get("model", {}).get("vocab")
+    known = vocabulary if isinstance(vocabulary, dict) else {}
+    definition["added_tokens"] = [
+        token | {"lstrip": False, "rstrip": False}
+        for token in definition.get("added_tokens", [])
+        if token.get("special")
+        or token["id"] in control
+        or not (_MARKUP.fullmatch(token["content"]) and known.get(token["content"]) == token["id"])
+    ]
+    return json.dumps(definition)
+
+
+def _without_changes(step: dict[str, Any] | None) -> dict[str, Any] | None:
+    if step is None or step["type"] in _CHANGES_TEXT:
+        return None
+    for key in step.keys() & {"normalizers", "pretokenizers"}:
+        step[key] = list(filter(None, map(_without_changes, step[key])))
+    return step | {"add_prefix_space": False} if step["type"] == "ByteLevel" else step

@@ -88,10 +88,10 @@ def _one_line(text: str) -> str:
 def _phrase(node: SchemaNode, depth: int = 0) -> str:
     if {type(shape) for shape in node.shapes} >= {Object, Array, Text, Numbers}:
         return "any JSON value"
-    return " or ".join(dict.fromkeys(_shape_phrase(shape, depth) for shape in node.shapes))
+    return " or ".join(dict.fromkeys(shape_phrase(shape, depth) for shape in node.shapes))
 
 
-def _shape_phrase(shape: Shape, depth: int) -> str:
+def shape_phrase(shape: Shape, depth: int = 0) -> str:
     if isinstance(shape, Constants):
         if set(shape.texts) - {"null"} == {"true", "false"}:
             return "true or false" + " or null" * ("null" in shape.texts)

@@ -11,6 +11,7 @@ import jsonschema_rs
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.grammar.adjustments import Adjustment
 from batchgen.grammar.answer import Closed, OpenLabels, PrefixSummary, Veto
 from batchgen.grammar.answer_format import AnswerFormat
 from batchgen.grammar.json_answers.budget import usual_tokens
@@ -19,6 +20,7 @@ from batchgen.grammar.json_answers.columns import Columns
 from batchgen.grammar.json_answers.description import describe_schema
 from batchgen.grammar.json_answers.filler import settle
 from batchgen.grammar.json_answers.lark import write_lark
+from batchgen.grammar.json_answers.leeway import JsonLeeway, json_leeway
 from batchgen.grammar.json_answers.open_labels import open_json_labels
 from batchgen.grammar.json_answers.partial import Partial, is_too_deep, read_partial
 from batchgen.grammar.json_answers.prefixes import summarise_json
@@ -109,20 +111,25 @@ class JsonFormat(AnswerFormat):
     def veto(self, prefix: bytes) -> Veto | None:
         return repeat_veto(self._root, prefix)
 
+    def leeway(self, prefix: bytes) -> JsonLeeway | None:
+        return json_leeway(self._root, prefix)
+
     def close(self, prefix: str) -> Closed | None:
         partial = read_partial(prefix)
         text = close_json(self._root, partial)
-        return None if text is None else Closed(self.tidy(text), self._filled(partial, text))
+        if text is None:
+            return None
+        tidy, repeats = self.tidy(text)
+        changed = {*self._filled(partial, text), *(each.path[0] for each in repeats if each.path)}
+        return Closed(tidy, tuple(field.name for field in self.fields if field.name in changed))
 
-    def tidy(self, text: str) -> str:
-        if not self._unique or is_too_deep(text):
-            return text
-        value = json.loads(text, parse_float=SpelledFloat)
-        if self._validator.is_valid(json.loads(text)):
-            return text
-        with suppress(TooIntricate):
-            return _as_written(without_repeats(self._root, value))
-        return text
+    def tidy(self, text: str) -> tuple[str, tuple[Adjustment, ...]]:
+        if self._unique and not is_too_deep(text) and not self._validator.is_valid(json.loads(text)):
+            repeats: list[Adjustment] = []
+            with suppress(TooIntricate):
+                value = without_repeats(self._root, json.loads(text, parse_float=SpelledFloat), (), repeats)
+                return _as_written(value), tuple(repeats)
+        return text, ()
 
     def problem(self, text: str) -> str | None:
         if is_too_deep(text):

@@ -7,7 +7,9 @@ import json
 from bisect import bisect_left
 from typing import Any
 
+from batchgen.grammar.adjustments import Adjustment
 from batchgen.grammar.answer import Veto
+from batchgen.grammar.json_answers.description import shape_phrase
 from batchgen.grammar.json_answers.partial import read_partial
 from batchgen.grammar.schema.keywords import identity
 from batchgen.grammar.schema.shapes import (
@@ -26,14 +28,23 @@ def unique_arrays(root: SchemaNode) -> list[Array]:
     return [shape for shape in shapes if isinstance(shape, Array) and shape.unique]
 
 
-def without_repeats(node: SchemaNode | None, value: Any) -> Any:
+def without_repeats(
+    node: SchemaNode | None, value: Any, path: tuple[str | int, ...], repeats: list[Adjustment]
+) -> Any:
+    """Adds to `repeats` each list that lost any."""
     shape = next((shape for shape in node.shapes if shape_admits(shape, value)), None) if node else None
     if isinstance(shape, Object):
-        return {name: without_repeats(shape.member(name), member) for name, member in value.items()}
+        return {
+            name: without_repeats(shape.member(name), member, (*path, name), repeats)
+            for name, member in value.items()
+        }
     if not isinstance(shape, Array):
         return value
-    items = [without_repeats(shape.item(index), item) for index, item in enumerate(value)]
-    return list({identity(item): item for item in items}.values()) if shape.unique else items
+    items = [without_repeats(shape.item(i), item, (*path, i), repeats) for i, item in enumerate(value)]
+    distinct = list({identity(item): item for item in items}.values()) if shape.unique else items
+    if len(distinct) < len(items):
+        repeats.append(Adjustment(path, shape_phrase(shape), "repeated an item"))
+    return distinct
 
 
 def repeat_veto(root: SchemaNode, prefix: bytes) -> Veto | None:

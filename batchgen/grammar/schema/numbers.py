@@ -19,7 +19,7 @@ _EXACT_IN_LLGUIDANCE = 10**15
 Bound = tuple[Fraction, bool]  # a value, and whether the value itself is excluded
 
 
-def exact(number: float | Decimal) -> Fraction:
+def exact(number: float | Decimal | Fraction) -> Fraction:
     """The number as it was written: 0.1 is one tenth."""
     return Fraction(repr(number)) if isinstance(number, float) else Fraction(number)
 
@@ -45,7 +45,7 @@ class Numbers:
         numerator = math.lcm(old.numerator, step.numerator)
         return replace(self, step=Fraction(numerator, math.gcd(old.denominator, step.denominator)))
 
-    def __contains__(self, number: float | Decimal) -> bool:
+    def __contains__(self, number: float | Decimal | Fraction) -> bool:
         value = exact(number)
         return not (
             (value.denominator > 1 if self.integer else self.with_point and value.denominator == 1)
@@ -64,6 +64,24 @@ class Numbers:
                 if low <= value <= high and not (self.with_point and value % 10**decimals == 0):
                     return _write(value, decimals)
         return None
+
+    def around(self, value: Fraction) -> list[str]:
+        """Spellings of the members next to `value` on either side. The grammar has some of them."""
+        decimals, low, high, step = self._scaled()
+        first, last, scaled = -(-low // step), high // step, value * 10**decimals
+        found = []
+        for target in (scaled, max(-_EXACT_IN_LLGUIDANCE, min(_EXACT_IN_LLGUIDANCE, scaled))):
+            middle = max(first, min(last, target // step))
+            found += [_write(n * step, decimals) for n in range(middle - 1, middle + 2) if first <= n <= last]
+        if self.step and decimals:  # llguidance has some multiples of 0.25 only with both decimals
+            found += [f"{Decimal(text):.{decimals}f}" for text in found]
+        if value and not self.integer and not self.step:
+            exponent = (Decimal(value.numerator) / value.denominator).adjusted()
+            exponent = max(_EXPONENTS[0], min(_EXPONENTS[-1], exponent))
+            limit = 10 ** (decimals + 1) - 1
+            digits = max(-limit, min(limit, round(scaled / Fraction(10) ** exponent)))
+            found.append(f"{_write(digits, decimals)}e{exponent}")
+        return found
 
     @property
     def has_usable_step(self) -> bool:

@@ -24,6 +24,7 @@ _JSON_CHARACTER = (
 # What is left to match: a linked list of expressions, each with the repetitions already made.
 _Rest = tuple[Regex, int, "_Rest"] | None
 _State = frozenset[_Rest]
+Progress = tuple[_State, ...]  # through each of a set's expressions
 _Lengths = dict[Regex, list[int]]  # the fewest characters of an expression, from each of its parts on
 
 
@@ -54,12 +55,17 @@ class Strings:
     max_length: int | None = None
     _shortest: list[str | None] = field(default_factory=list, init=False, compare=False)  # once it is found
 
+    @property
+    def has_pattern(self) -> bool:
+        """Whether more than a member's length matters."""
+        return bool(self.required or self.forbidden)
+
     def __contains__(self, text: str) -> bool:
         return self.holds(text, Effort())
 
     def holds(self, text: str, effort: Effort) -> bool:
         fits = self.max_length is None or len(text) <= self.max_length
-        return fits and len(text) >= self.min_length and self._accepts(self._states_after(text, effort))
+        return fits and len(text) >= self.min_length and self.accepts(self._states_after(text, effort))
 
     def complete(self, prefix: str = "", effort: Effort | None = None) -> str | None:
         """The shortest member that starts with `prefix`."""
@@ -85,7 +91,7 @@ class Strings:
             if not queue:
                 return None
             _, depth, place, states = heapq.heappop(queue)
-            if -depth >= self.min_length and self._accepts(states):
+            if -depth >= self.min_length and self.accepts(states):
                 ending = []
                 while place:
                     place, character = written[place]
@@ -124,13 +130,22 @@ class Strings:
         known = [_most(regex) for regex in self.required] + [self.max_length]
         return min((length for length in known if length is not None), default=None)
 
+    def start(self) -> Progress:
+        return self._states_after("")
+
+    def follow(self, progress: Progress, text: str, effort: Effort) -> Progress | None:
+        """None when a required expression cannot go on with `text`."""
+        for character in text:
+            progress = tuple(_step(state, character, effort) for state in progress)
+        return progress if all(progress[: len(self.required)]) else None
+
     def _states_after(self, text: str, effort: Effort | None = None) -> tuple[_State, ...]:
         states = tuple(_settle([(regex, 0, None)], effort) for regex in (*self.required, *self.forbidden))
         for character in text if states else "":
             states = tuple(_step(state, character, effort) for state in states)
         return states
 
-    def _accepts(self, states: tuple[_State, ...]) -> bool:
+    def accepts(self, states: tuple[_State, ...]) -> bool:
         return all((None in state) == (index < len(self.required)) for index, state in enumerate(states))
 
 

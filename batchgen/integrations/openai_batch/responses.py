@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.grammar.answer import ADJUSTED
 from batchgen.io.disk import remove_leftovers, replacing, writing
 from batchgen.io.sinks.file_sink import FileSink
 from batchgen.pipeline.assembly import Tally
@@ -64,7 +65,7 @@ def _response(entry: Row, answers: Sequence[Row], model: str, created: int) -> t
     else:
         status, status_code = "truncated" if "truncated" in reasons else "ok", 200
         # Free text that ends at its budget is all the model's own. A closed schema has made-up fields.
-        failure = None if entry["free_text"] else reasons.get("truncated")
+        failure = None if entry["free_text"] else next(filter(None, map(_closing, answers)), None)
         body, error = _completion(f"chatcmpl-{name}", answers, model, created), None
     value = {
         "id": f"batch_req_{name}",
@@ -75,13 +76,20 @@ def _response(entry: Row, answers: Sequence[Row], model: str, created: int) -> t
     return value, status, failure
 
 
+def _closing(answer: Row) -> str | None:
+    """Why it was closed at its budget, if it was."""
+    reason: str | None = answer["error"]
+    return None if reason is None or reason.startswith(ADJUSTED) else reason
+
+
 def _completion(name: str, answers: Sequence[Row], model: str, created: int) -> dict[str, Any]:
     choices = [
         {
             "index": index,
             "message": {"role": "assistant", "content": answer["text"], "refusal": None},
             "logprobs": None,
-            "finish_reason": "stop" if answer["status"] == "ok" else "length",
+            "finish_reason": "length" if _closing(answer) else "stop",
+            **({"adjustment": answer["error"]} if answer["error"] and not _closing(answer) else {}),
         }
         for index, answer in enumerate(answers)
     ]

@@ -33,7 +33,7 @@ class _Stopping(Constraint):
         self.stops = stops
         self.keep_stop = keep_stop
 
-    def start(self, max_tokens: int | None = None) -> AnswerGuide:
+    def start(self, max_tokens: int | None = None, text: str = "") -> AnswerGuide:
         return _StoppingGuide(self, min(max_tokens or self.max_tokens, self.max_tokens))
 
 
@@ -41,7 +41,7 @@ class _StoppingGuide(AnswerGuide):
     """Free text has no forced tokens, so `accept` sees all of it."""
 
     def __init__(self, constraint: _Stopping, budget: int) -> None:
-        super().__init__(constraint, budget)
+        super().__init__(constraint, budget, row="")
         self._stopping = constraint
         self._written = b""
         self._cut: int | None = None

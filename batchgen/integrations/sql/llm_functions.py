@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.errors import JobError
+from batchgen.grammar.answer import ADJUSTED
 from batchgen.grammar.schema.wrappers import without_padding
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import read_rows
@@ -91,6 +92,7 @@ class LlmFunctions:
                 if self._warned[0] != reasons[0] or time.monotonic() > self._warned[1]:
                     self._warned = reasons[0], time.monotonic() + _REPEAT_SECONDS
                     count = f"{len(reasons):,} of {len(answers):,}"
+                    outcome = "adjusted" if reasons[0].startswith(ADJUSTED) else outcome
                     log.warning("%s %s %s rows. The first reason: %s", name, outcome, count, reasons[0])
                 return
 

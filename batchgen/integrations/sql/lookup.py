@@ -169,4 +169,6 @@ def _distinct(prompts: Iterable[Prompt]) -> dict[bytes, Prompt]:
 
 
 def _flagged(answer: StoredAnswer, cut: str | None) -> StoredAnswer:
-    return replace(answer, status="truncated", error=cut) if cut and answer.status == "ok" else answer
+    if not cut or answer.status == "error":
+        return answer
+    return replace(answer, status="truncated", error=f"{answer.error}; {cut}" if answer.error else cut)

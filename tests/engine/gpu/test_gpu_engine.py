@@ -50,7 +50,7 @@ def answers(project, device):
         summary = project.job(engine={"kernels": kernels, "device": str(device)}, **changes).run(
             None, fresh=True
         )
-        assert summary.ok == 3
+        assert summary.ok + summary.truncated == 3
         return summary.kernels, project.table()
 
     return run

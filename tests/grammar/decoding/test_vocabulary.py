@@ -64,6 +64,49 @@ def test_a_tokenizer_that_changes_text_before_splitting_it():
     assert (answer.status, answer.text) == ("ok", label)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Lowercase()),
+        lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Sequence([normalizers.Strip()])),
+        lambda tokenizer: setattr(
+            tokenizer, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)
+        ),
+        lambda tokenizer: tokenizer.enable_truncation(3),
+        lambda tokenizer: tokenizer.enable_padding(length=64),
+    ],
+)
+def test_text_is_split_as_it_is_whatever_the_tokenizer_would_do_first(change):
+    tokenizer = Tokenizer.from_str(small_tokenizer().to_str())
+    change(tokenizer)
+    definition = json.dumps(json.loads(tokenizer.to_str()), sort_keys=True)
+    vocabulary = Vocabulary(definition, end_tokens=[END], width=tokenizer.get_vocab_size())
+    text = "The Old Oak was a lighthouse "
+    assert vocabulary.encode(text.encode()) == small_tokenizer().encode(text).ids
+
+
+def test_a_character_that_stands_for_a_space_is_not_one():
+    tokenizer = sentencepiece_like("normalizer")
+    vocabulary = Vocabulary(tokenizer.to_str(), end_tokens=[END], width=tokenizer.get_vocab_size())
+    assert vocabulary.decode(vocabulary.encode("a▁b".encode())).decode() == "a▁b"
+
+
+def test_an_added_token_is_text_unless_it_is_a_control_token():
+    definition = json.loads(small_tokenizer().to_str())
+    size = len(definition["model"]["vocab"])
+    for number, content in enumerate(["<table>", "<think>"], size):
+        definition["model"]["vocab"][content] = number
+        definition["added_tokens"].append(
+            definition["added_tokens"][0] | {"id": number, "content": content, "special": False}
+        )
+    vocabulary = Vocabulary(
+        json.dumps(definition), end_tokens=[END], width=size + 2, control_tokens=[size + 1]
+    )
+    assert vocabulary.piece(size) == b"<table>" and not vocabulary.is_ordinary(size + 1)
+    run = drive(load().compile(vocabulary, max_tokens=9), wants("<table>"))
+    assert (run.answer.text, run.tokens[0]) == ("<table>", size)
+
+
 @pytest.mark.slow
 def test_a_real_tokenizer():
     tokenizer = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json", revision=REVISIONS[SMOL]))

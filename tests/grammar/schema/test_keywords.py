@@ -152,7 +152,8 @@ def test_a_ranking_names_each_number_once():
 def test_other_unique_lists_lose_their_repeats_and_keep_their_digits():
     names = {"anyOf": [{"type": "array", "items": STRING, "uniqueItems": True}, {"type": "null"}]}
     answer = ask(wants('{"a": ["x", "y", "x"], "n": 1.10}'), schema=obj(a=names, n=NUMBER))
-    assert (answer.status, answer.text) == ("ok", '{"a": ["x", "y"], "n": 1.10}')
+    assert (answer.status, answer.text) == ("truncated", '{"a": ["x", "y"], "n": 1.10}')
+    assert answer.filled == ("a",)
 
 
 @pytest.mark.parametrize(

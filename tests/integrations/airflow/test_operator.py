@@ -114,7 +114,8 @@ def test_the_example_is_killed_and_its_retry_resumes(airflow, tiny_model):
     assert "exited with code 143" in killed["error"]
     saved, summary = killed["summary"]["generated"], report["xcom"]["extract"]
     assert 0 < saved < count
-    assert (summary["reused"], summary["generated"], summary["ok"]) == (saved, count - saved, count)
+    assert (summary["reused"], summary["generated"]) == (saved, count - saved)
+    assert summary["ok"] + summary["truncated"] == count  # the random model writes past `maxLength`
 
     output = days / "2026-01-31.parquet"
     assert pq.read_table(output)["id"].to_pylist() == list(map(str, range(count)))
@@ -199,7 +200,8 @@ def test_each_ending_has_its_effect_on_the_task(airflow, project):
     events = {event["task"]: event for event in report["events"]}
     assert set(events) == {"templated", "mapped"}
     assert events["templated"]["uri"] == output.as_uri()
-    assert (events["templated"]["aliases"], events["templated"]["extra"]["ok"]) == (["endings.templated"], 2)
+    extra = events["templated"]["extra"]
+    assert (events["templated"]["aliases"], extra["ok"] + extra["truncated"]) == (["endings.templated"], 2)
 
     assert (report["xcom"]["failed_rows"]["exit_code"], report["xcom"]["failed_rows"]["errors"]) == (3, 2000)
     assert [each["task"] for each in report["retried"]] == ["out_of_time"]

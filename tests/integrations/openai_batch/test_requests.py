@@ -33,7 +33,7 @@ def test_each_request_has_its_own_format(batch):
         *(wanted, '{"n": 1}', '{"a": [1, {"b": null}]}', "not\u2028JSON\n", wanted, "green", "123", "true")
     ]
     assert {result.choices[0].finish_reason for result in batch.results()} == {"stop"}
-    assert (summary.rows, summary.ok, summary.exit_code) == (8, 8, 0)
+    assert (summary.rows, summary.ok, summary.truncated, summary.exit_code) == (8, 7, 1, 0)
 
 
 def test_messages_reach_the_model_as_written(batch):

@@ -11,7 +11,7 @@ from filelock import FileLock
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.integrations.openai_batch import lines, questions
 from batchgen.questions.question import Question
-from tests.integrations.openai_batch.batches import request
+from tests.integrations.openai_batch.batches import request, schema_format
 from tests.support.jobs import ROOT
 from tests.support.scripted import last_user_turn
 
@@ -205,3 +205,11 @@ def test_a_stopped_fresh_run_goes_on_where_it_stopped(batch, again):
         batch.run("engine.max_sequences=1", fresh=True, watch=stop)
     assert batch.run(fresh=again).generated == 3 and batch.texts() == list("abcde")
     assert batch.run(fresh=True).generated == 5
+
+
+def test_an_adjusted_answer_says_so_and_is_no_failure(batch):
+    summary = batch.write(request("a", "97.7", response_format=schema_format({"type": "integer"}))).run()
+    assert (summary.truncated, summary.exit_code) == (1, 0)
+    [choice] = batch.results()[0].choices
+    assert (choice.message.content, choice.finish_reason) == ("98", "stop")
+    assert "the model wrote 97.7" in choice.adjustment
