@@ -1,9 +1,11 @@
 """The seam between the pipeline and whoever answers: prompts go in as text, and finished answers come out."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from batchgen.grammar.answer import Cells
 from batchgen.questions.checks import Rejection, Row
 from batchgen.questions.priors import LabelOdds
 from batchgen.questions.question import Question
@@ -24,6 +26,11 @@ class Prompt:
     wants_odds: bool = False  # for calibration
     rejection: Rejection | None = None  # of the last attempt, to show to the model
     rows: Sequence[Row] = ()  # those that have this prompt, for the job's `check`
+    cells: str = ""  # as JSON, those that the answer is drawn from
+
+    @property
+    def drawn_from(self) -> Cells | None:
+        return json.loads(self.cells) if self.cells else None
 
 
 @dataclass(frozen=True, slots=True)

@@ -142,7 +142,7 @@ def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, Answ
         sampling = Sampling(temperature, seed=sampling.seed, attempt=prompt.attempt)
     if prompt.sample and question.sampling.temperature:
         sampling = replace(sampling, sample=prompt.sample)
-    guide = constraint.start(budget, _own_words(prompt))
+    guide = constraint.start(budget, _own_words(prompt), prompt.drawn_from)
     steering = _corrector(question) if question.priors else None
     record = question.spec.confidence or prompt.wants_odds
     return Request(tokens, guide, budget + constraint.thinking_tokens, sampling, steering, record), guide

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Answered, Answerer, Prompt
+from batchgen.prompts.tokenizer import as_plain_text
+from batchgen.questions.checks import Rejection
 from batchgen.summary import Usage
 
 ATTEMPTS = 4
@@ -30,7 +32,9 @@ class Retrying:
         for answered in self.inner.step():
             prompt, answer = answered.prompt, answered.answer
             check = None if prompt.wants_odds else prompt.question.check
-            rejection = check(answer.text, prompt.rows) if check and answer.text is not None else None
+            rejection = stray = _not_from_row(prompt, answer.text)
+            if check and answer.text is not None and not stray:
+                rejection = check(answer.text, prompt.rows)
             if not (rejection or answered.retryable) or prompt.wants_odds:
                 finished.append(answered)
             elif prompt.attempt + 1 < ATTEMPTS:
@@ -38,7 +42,7 @@ class Retrying:
             else:
                 error = f"{rejection.error if rejection else answer.error} (after {ATTEMPTS} attempts)"
                 failure = replace(answer, status="error", text=None, error=error, filled=(), confidence=None)
-                finished.append(Answered(prompt, replace(failure, rejected=answer.text)))
+                finished.append(Answered(prompt, replace(failure, rejected=None if stray else answer.text)))
         if again:
             self.usage.retries += len(again)
             self.usage.generated -= len(again)  # a prompt counts once, when its last attempt ends
@@ -47,3 +51,11 @@ class Retrying:
 
     def cancel(self) -> None:
         self.inner.cancel()
+
+
+def _not_from_row(prompt: Prompt, text: str | None) -> Rejection | None:
+    """The cells are part of the key, so unlike a check this need not be asked again of a stored answer."""
+    if text is None or (cells := prompt.drawn_from) is None:
+        return None
+    problem = prompt.question.format.row_problem(text, cells)
+    return Rejection(text, as_plain_text(problem)) if problem else None

@@ -228,4 +228,5 @@ def _sent(prompt: Prompt) -> SentPrompt:
         prompt.attempt,
         prompt.wants_odds,
         prompt.rejection,
+        prompt.cells,
     )

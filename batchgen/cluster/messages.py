@@ -20,6 +20,7 @@ class SentPrompt(NamedTuple):
     attempt: int
     wants_odds: bool
     rejection: Rejection | None
+    cells: str = ""
 
 
 class Reply(NamedTuple):

@@ -123,8 +123,8 @@ class Worker:
 
     def _prompts(self, rows: Sequence[SentPrompt]) -> list[Prompt]:
         return [
-            Prompt(key, self._questions[question], text, sample, 1, attempt, wants_odds, rejection)
-            for key, question, text, sample, attempt, wants_odds, rejection in rows
+            Prompt(key, self._questions[question], text, sample, 1, attempt, wants_odds, rejection, (), cells)
+            for key, question, text, sample, attempt, wants_odds, rejection, cells in rows
         ]
 
     def _admit(self, prompt: Prompt, tokens: Sequence[int]) -> bool:

@@ -54,7 +54,7 @@ def _fields(job: Job, name: str | None, spec: QuestionSpec, form: AnswerFormat) 
         path = (job.prefix + field.name,) if name is None else (job.prefix + name, field.name)
         place = (path, field.type, name, field.name)
         if root is None:
-            labels = spec.choices or form.labels or None
+            labels = None if isinstance(spec.choices, dict) else spec.choices or form.labels or None
             listed = [SchemaNode("", (Constants(tuple(map(_as_json, labels))),))] if labels else []
             nullable = None in (labels or ())
             yield AnswerField(*place, CellReader(field.type, listed, nullable), labels, nullable)

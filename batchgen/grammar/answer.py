@@ -1,8 +1,8 @@
 """What a row gets back, and what each kind of answer provides to make one."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -12,6 +12,8 @@ from batchgen.grammar.detours import Leeway
 # Starts the reason of a `truncated` answer that is whole, but has other values than the model wrote.
 ADJUSTED = "the answer was adjusted to fit the schema"
 MAX_VERBATIM = 100  # text any longer than this seldom comes up twice
+
+Cells = Mapping[str, Any]  # what an answer is drawn from: by column, the text to quote or the list of choices
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Closed:
 
     text: str
     filled: tuple[str, ...]
+
+
+class Span(NamedTuple):
+    """`cell[start:end]` is the value at the JSON Pointer `path`."""
+
+    path: str
+    column: str
+    start: int
+    end: int
 
 
 class PrefixSummary(NamedTuple):

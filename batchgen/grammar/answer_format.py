@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.grammar.adjustments import Adjustment
-from batchgen.grammar.answer import MAX_VERBATIM, Closed, OpenLabels, PrefixSummary, Veto
+from batchgen.grammar.answer import MAX_VERBATIM, Cells, Closed, OpenLabels, PrefixSummary, Span, Veto
 from batchgen.grammar.decoding.constraint import Constraint
 from batchgen.grammar.decoding.matchers import byte_matcher, failure
+from batchgen.grammar.decoding.row_rule import RowRules
 from batchgen.grammar.decoding.thinking import Thinking
 from batchgen.grammar.decoding.vocabulary import Vocabulary
 from batchgen.grammar.detours import Leeway
@@ -28,6 +29,8 @@ class AnswerFormat(ABC):
     json_schema: object | None = None
     labels: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()  # about keywords that have no effect
+    quoted: tuple[str, ...] = ()  # the columns that `x-quote` names
+    listed: str | None = None  # the column that has each row's choices
     fingerprint: str
     form: Mapping[str, Any]  # the arguments of `load_format` that give this format, with no file or module
 
@@ -40,7 +43,27 @@ class AnswerFormat(ABC):
     def compile(
         self, vocabulary: Vocabulary, *, max_tokens: int | None, thinking: Thinking | None = None
     ) -> Constraint:
-        return Constraint(self, vocabulary, max_tokens, thinking)
+        return Constraint(self, vocabulary, max_tokens, thinking, self.row_rules(vocabulary))
+
+    @property
+    def drawn(self) -> tuple[str, ...]:
+        """The columns whose cells decide which answers a row can have."""
+        return self.quoted if self.listed is None else (self.listed,)
+
+    def row_rules(self, vocabulary: Vocabulary) -> RowRules | None:
+        return None
+
+    def row_problem(self, text: str, cells: Cells, *, whole_words: bool = True) -> str | None:
+        """Why a valid answer is not drawn from these cells."""
+        return None
+
+    def mend(self, closed: Closed, cells: Cells) -> Closed | None:
+        """With its quotes made exact, if the cells have any that fit."""
+        return closed
+
+    def spans(self, text: str, cells: Cells) -> list[Span]:
+        """Where an answer's quotes are in their cells."""
+        return []
 
     @abstractmethod
     def describe(self) -> str:

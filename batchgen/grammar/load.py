@@ -1,7 +1,7 @@
 """From what a job says to an answer format."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.grammar.limits import MAX_SCHEMA_DEPTH, MAX_SOURCE_BYTES
 from batchgen.grammar.python_types import from_type
 from batchgen.grammar.regex.spelling import Dialect
+from batchgen.grammar.row_choices import RowChoices
 from batchgen.grammar.text_formats import Choices, FreeText, LarkText, RegexText
 from batchgen.grammar.user_code import REFERENCE, imported
 from batchgen.text.encoding import read_text
@@ -20,7 +21,8 @@ from batchgen.text.yamlfile import read_yaml
 def load_format(
     *,
     schema: object = None,
-    choices: Sequence[object] | None = None,
+    choices: Sequence[object] | Mapping[str, str] | None = None,
+    listed: str | None = None,
     regex: str | None = None,
     grammar: str | None = None,
     base: Path,
@@ -30,6 +32,8 @@ def load_format(
 
     `dialect` is that of the patterns in a schema that is given as a value.
     """
+    if listed is not None or isinstance(choices, Mapping):
+        return RowChoices(choices["column"] if isinstance(choices, Mapping) else str(listed))
     if choices is not None:
         return Choices(choices)
     if regex is not None:

@@ -109,9 +109,7 @@ class Choices(_TextFormat):
         self.usual_tokens = max(len(text.encode()) for text in self._texts) + 1
 
     def describe(self) -> str:
-        if any("," in text for text in self._texts):
-            return "\n- ".join(["Answer with exactly one of these:", *self._texts])
-        return f"Answer with exactly one of these: {', '.join(self._texts)}"
+        return describe_choices(self._texts)
 
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return [pa.array([self._values.get(text) for text in texts], self.fields[0].type)]
@@ -263,6 +261,12 @@ class LarkText(_TextFormat):
             return matcher
         self._matcher = byte_matcher(self.lark + NO_FORCING)
         return matcher if (matcher := self._matcher.deep_copy()).consume_tokens(data) else None
+
+
+def describe_choices(labels: Sequence[str]) -> str:
+    if any("," in label for label in labels):
+        return "\n- ".join(["Answer with exactly one of these:", *labels])
+    return f"Answer with exactly one of these: {', '.join(labels)}"
 
 
 def _label(choice: object, index: int) -> str:

@@ -16,7 +16,7 @@ _QUESTION = {
     "prompt": "A Jinja template. Its variables are the columns, row['any name'], params.X and schema. "
     "{{ fields(a, b) }} gives labelled columns in the order that shares most.",
     "schema": "The answer's JSON Schema: inline, a .json or .yaml file, or module:Name for a Python type.",
-    "choices": "In place of `schema`: the labels to choose from.",
+    "choices": "In place of `schema`: the labels to choose from, or the `column` that lists each row's own.",
     "regex": "In place of `schema`: a regular expression that the answer matches.",
     "grammar": "In place of `schema`: a Lark or GBNF grammar, inline or a .lark or .gbnf file.",
     "max_tokens": "The answer's budget. At the budget, the engine closes the answer so that it stays valid.",

@@ -1,7 +1,7 @@
 """A job as one validated, frozen value. docs/jobs.md describes each key."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,6 +43,16 @@ def _path_as_text(value: object) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
+def _list_or_column(value: object) -> object:
+    if isinstance(value, Mapping):
+        fits = list(value) == ["column"] and isinstance(value["column"], str)
+    else:
+        fits = value is None or (isinstance(value, Iterable) and not isinstance(value, str | bytes))
+    if not fits:
+        raise ValueError("should be a list, such as [good, bad], or {column: NAME} for each row's own")
+    return value
+
+
 def _name_of(value: object) -> str:
     return (
         f"{value.__module__}:{value.__qualname__}" if isinstance(value, type | FunctionType) else str(value)
@@ -52,6 +62,7 @@ def _name_of(value: object) -> str:
 # Behind a validator, a bound would be missing from the JSON Schema.
 Count = Annotated[int, Field(gt=0), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+ChoicesColumn = dict[Literal["column"], str]
 PathText = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 
 
@@ -150,7 +161,7 @@ class QuestionSpec(Section):
 
     prompt: str | None = None
     schema_: Any = Field(default=None, alias="schema")
-    choices: tuple[Any, ...] | None = None
+    choices: Annotated[tuple[Any, ...] | ChoicesColumn | None, BeforeValidator(_list_or_column)] = None
     regex: str | None = None
     grammar: str | None = None
     max_tokens: Count | None = None
@@ -292,6 +303,8 @@ class Job(QuestionSpec):
         for name, question in (self.questions or {}).items():
             if question.prompt is None:
                 raise self.error(("questions", name), "needs a `prompt`.")
+        if any(each.calibrate and isinstance(each.choices, dict) for each in self.asked.values()):
+            raise self.error(("calibrate",), "needs the same `choices` for every row. Remove it.")
         if self.output and self.output.mode == "merge" and self.key is None:
             raise self.error(("output", "mode"), "`merge` matches rows on `key`. Name a unique column there.")
         if self.output and self.output.mode == "merge" and (self.samples or 1) > 1:

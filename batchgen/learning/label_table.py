@@ -1,7 +1,7 @@
 """Reads a job's `labels`: for each question, the right values of the rows that have any."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -86,11 +86,17 @@ class LabelReader:
                 )
             except (ValueError, JobError) as error:
                 self._fault(f"row {number:,}: {str(error).replace('the output', 'the label', 1)}")
+        self.refuse()
+        return rows
+
+    def refuse(self, faults: Iterable[str] = ()) -> None:
+        """Raises JobError if there are any, among these or those that reading found."""
+        for fault in faults:
+            self._fault(fault)
         if self._faults:
             more = [f"and {self._count - _NAMED_ROWS:,} more"] * (self._count > _NAMED_ROWS)
             heading = "correct or remove these labels. Rows count from the first below the header."
             raise JobError("\n  ".join([heading, *self._faults, *more]))
-        return rows
 
     def _fault(self, text: str) -> None:
         self._count += 1

@@ -39,7 +39,14 @@ class LabelledRows:
 
     def label(self, row: Row) -> Label | None:
         found = self.rows.get(identity(row, self.columns))
+        if found and (fault := self.stray(found, row)):
+            raise JobError(f"labels: {fault}. Correct or remove it.")
         return found.label if found else None
+
+    def stray(self, labelled: LabelledRow, row: Row) -> str | None:
+        """What is wrong with a label that quotes, or chooses, what its row does not have."""
+        problem = self.wording.drawn.problem(labelled.label.text, row) if self.wording.drawn else None
+        return problem and f"row {labelled.number:,}: {problem}"
 
     def examples(self, rows: Sequence[Row]) -> Sequence[Turns]:
         if not self.nearest or not rows:
@@ -121,6 +128,9 @@ def with_labels(
             rows = LabelledRows(
                 reader.read() if gold else {}, matched, each.wording, spec.nearest, table, embedder
             )
+            if each.wording.drawn and gold:
+                in_order = sorted(rows.with_cells, key=lambda row: row.number)
+                reader.refuse(filter(None, (rows.stray(row, row.cells) for row in in_order)))
             labelled.append(rows if rows.nearest and gold and rows.whole else replace(rows, nearest=0))
         if spec.nearest and not any(rows.nearest for rows in labelled):
             raise JobError("`nearest` needs rows that have a label for every field, and there are none.")

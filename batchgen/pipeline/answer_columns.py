@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 from batchgen.grammar import AnswerFormat
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.learning.merging import LABEL, MODEL, merge_labels
+from batchgen.pipeline.spans import SPANS, joined_spans, spans_of
+from batchgen.questions.checks import Row
 
 STATUSES = ("ok", "truncated", "skipped", "error")  # from best to worst
 
@@ -33,15 +35,18 @@ class _Part:
     @cached_property
     def fields(self) -> list[pa.Field]:
         own = [field.with_name(self.prefix + field.name) for field in self.format.fields]
-        fields = [*own, _STATUS, _ERROR, _FILLED, *([_THINKING] if self.spec.thinking else [])]
+        fields = [*own, _STATUS, _ERROR, _FILLED, *[SPANS] * bool(self.format.quoted)]
+        fields += [_THINKING] * bool(self.spec.thinking)
         if self.spec.confidence:
             fields.append(pa.field("_confidence", pa.struct([(each.name, pa.float64()) for each in own])))
         return fields
 
-    def arrays(self, answers: pa.RecordBatch) -> list[pa.Array]:
+    def arrays(self, answers: pa.RecordBatch, rows: Sequence[Row]) -> list[pa.Array]:
         arrays = self.format.to_columns(answers["text"].to_pylist())
         arrays += [answers["status"].cast(_STATUS.type), answers["error"].cast(_ERROR.type)]
         arrays.append(_filled(answers["filled"], self.prefix))
+        if self.format.quoted:
+            arrays.append(spans_of(self.format, answers["text"].to_pylist(), rows))
         if self.spec.thinking:
             arrays.append(answers["thinking"].cast(_THINKING.type))
         if self.spec.confidence:
@@ -60,10 +65,14 @@ class AnswerColumns:
             _Part(formats[name], spec, job.prefix if name is None else "") for name, spec in job.asked.items()
         ]
         self.slots_per_row = len(self._parts)
+        self.quoted = list(dict.fromkeys(name for part in self._parts for name in part.format.quoted))
+        self._quoting = [n for n, part in enumerate(self._parts) if part.format.quoted]
+        self._questions = list(job.questions or ())
         self.fields = self._parts[0].fields
         if self._names:
             structs = (pa.struct(part.fields) for part in self._parts)
             self.fields = [*map(pa.field, self._names, structs), _STATUS, _ERROR, _FILLED]
+            self.fields += [SPANS] * bool(self.quoted)
         self._has_source = job.labels is not None
         self.fields = [*self.fields, *[_SOURCE] * self._has_source]
         for name, part in zip(job.questions or (), self._parts, strict=False):
@@ -81,17 +90,17 @@ class AnswerColumns:
         ranks = np.where(labelled, 2, severity(answers["status"]) != STATUSES.index("skipped"))
         return pa.array([None, MODEL, LABEL]).take(ranks.reshape(-1, self.slots_per_row).max(axis=1))
 
-    def arrays(self, answers: pa.RecordBatch) -> list[pa.Array]:
-        """`answers` are `settled`."""
-        return self._answers(answers) + ([self.sources(answers)] if self._has_source else [])
+    def arrays(self, answers: pa.RecordBatch, rows: Sequence[Row] = ()) -> list[pa.Array]:
+        """`answers` are `settled`. `rows` has the `quoted` cells of each output row, if there are any."""
+        return self._answers(answers, rows) + ([self.sources(answers)] if self._has_source else [])
 
-    def _answers(self, answers: pa.RecordBatch) -> list[pa.Array]:
+    def _answers(self, answers: pa.RecordBatch, rows: Sequence[Row]) -> list[pa.Array]:
         if not self._names:
-            return self._parts[0].arrays(answers)
+            return self._parts[0].arrays(answers, rows)
         step = self.slots_per_row
         each = [answers.take(np.arange(first, answers.num_rows, step)) for first in range(step)]
         structs = [
-            pa.StructArray.from_arrays(part.arrays(own), fields=part.fields)
+            pa.StructArray.from_arrays(part.arrays(own, rows), fields=part.fields)
             for part, own in zip(self._parts, each, strict=True)
         ]
         worst = severity(answers["status"]).reshape(-1, step).max(axis=1)
@@ -102,7 +111,9 @@ class AnswerColumns:
             errors[row] = "; ".join(f"{name}: {own['error']}" for name, own in found if own["error"])
             filled[row] = [f"{name}.{field}" for name, own in found for field in own["filled"]] or None
         status = pa.array(STATUSES).take(worst)
-        return [*structs, status, pa.array(errors, _ERROR.type), pa.array(filled, _FILLED.type)]
+        arrays = [*structs, status, pa.array(errors, _ERROR.type), pa.array(filled, _FILLED.type)]
+        spans = [(self._questions[n], structs[n].field(SPANS.name)) for n in self._quoting]
+        return [*arrays, joined_spans(spans)] if spans else arrays
 
 
 def severity(statuses: pa.Array) -> np.ndarray:

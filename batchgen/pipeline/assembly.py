@@ -14,6 +14,7 @@ from batchgen.io.batches import bounded
 from batchgen.io.sources.source import Source
 from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import STATUS_COLUMNS, STATUSES, AnswerColumns, first_clash, severity
+from batchgen.prompts.cells import rows_of
 from batchgen.prompts.template import find_column
 
 _SAMPLE = pa.field("_sample", pa.int64())
@@ -38,6 +39,8 @@ class Assembly:
         self._samples = job.samples
         with job.blame("key"):
             self.key = find_column(table, job.key) if job.key is not None else None
+        with job.blame("questions" if job.questions else "schema"):
+            self._quoted = list(dict.fromkeys(find_column(table, name) for name in self._answers.quoted))
         with job.blame("keep"):
             self.kept = _kept(job.keep, table)
         kept = [table.field(old).with_name(new) for old, new in self.kept.items()]
@@ -50,11 +53,17 @@ class Assembly:
         samples, first_row = self._samples or 1, 0
         slots = samples * self._answers.slots_per_row
         queue = _Queue(answers)
-        columns = list(dict.fromkeys([*self.kept, *([self.key] if self.key is not None else [])]))
+        columns = list(
+            dict.fromkeys([*self.kept, *self._quoted, *([self.key] if self.key is not None else [])])
+        )
         for rows in bounded(source.batches(columns), rows=max(1, _BATCH_SLOTS // slots)):
             own = self._answers.settled(queue.take(rows.num_rows * slots))
             self._count(own, rows, first_row, tally)
-            arrays = [_repeated(rows[name], samples) for name in self.kept] + self._answers.arrays(own)
+            cells = rows_of(rows.select(self._quoted)) if self._quoted else ()
+            quoted = [row for row in cells for _ in range(samples)]
+            arrays = [_repeated(rows[name], samples) for name in self.kept] + self._answers.arrays(
+                own, quoted
+            )
             if self._samples:
                 arrays.append(pa.array(np.tile(np.arange(samples), rows.num_rows), _SAMPLE.type))
             yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
@@ -86,7 +95,9 @@ class Assembly:
         for old, new in self.kept.items():
             if new.lower() in taken:
                 remedy = (
-                    "" if new.lower() in (_SAMPLE.name, "_source") else "Add prefix: llm_ to the job. Or "
+                    ""
+                    if new.lower() in (_SAMPLE.name, "_source", "_spans")
+                    else "Add prefix: llm_ to the job. Or "
                 )
                 raise job.error(
                     (place,),

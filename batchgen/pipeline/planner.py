@@ -18,7 +18,7 @@ from batchgen.pipeline.rechecking import Verdicts, recheck
 from batchgen.pipeline.state import State
 from batchgen.prompts.cells import rows_of
 from batchgen.questions.checks import Check, Rejection, Row
-from batchgen.questions.fitting import Fitted
+from batchgen.questions.fitting import Fitted, split_keyed
 from batchgen.questions.prompter import Prompter, RowPrompt
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
@@ -73,7 +73,8 @@ class Schedule:
 
     def _prompt(self, entry: dict[str, Any]) -> Prompt:
         key, (question, text) = entry["key"], self.lookup(entry["question"], entry["text"])
-        prompt = Prompt(key, question, text, entry["sample"], entry["slots"])
+        text, cells = split_keyed(question, text)
+        prompt = Prompt(key, question, text, entry["sample"], entry["slots"], cells=cells)
         if not question.check:
             return prompt
         rows = [entry["row"], *sorted(self.sheet.other_rows.get(key, ()))] if entry["row"] else []
@@ -120,9 +121,9 @@ class Planner:
         elif isinstance(outcome, Fitted):
             self.outcomes["cut"] += bool(outcome.cut)
             self._longest = max(self._longest, outcome.most_tokens + question.compiled.most_output)
-            key, status = question.key(outcome.text, sample), "truncated" if outcome.cut else None
+            key, status = question.key(outcome.keyed, sample), "truncated" if outcome.cut else None
             cells = None if row is None else pickle.dumps(row)
-            slot = Slot(key, number, sample, outcome.text + ending, status, outcome.cut, None, cells, label)
+            slot = Slot(key, number, sample, outcome.keyed + ending, status, outcome.cut, None, cells, label)
         elif outcome.kind == "skipped":
             self.outcomes["skipped"] += 1
             slot = Slot(None, number, sample, None, "skipped", outcome.reason, label=label)

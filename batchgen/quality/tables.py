@@ -142,6 +142,7 @@ class Output(Table):
     def input_columns(self) -> list[str]:
         own = {field.path[0] for field in self.fields}
         own |= {"_status", "_error", "_filled", "_thinking", "_confidence", "_sample", "_source"}
+        own |= {"_spans"} if any(each.quoted for each in self.work.tables.formats.values()) else set()
         return [name for name in self.columns if name not in own]
 
     def kept(self, column: str) -> str | None:

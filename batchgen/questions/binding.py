@@ -14,6 +14,7 @@ from batchgen.model.language_model import LanguageModel
 from batchgen.prompts.chat import Preamble
 from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables
 from batchgen.questions.checks import load_check
+from batchgen.questions.drawn import Drawn
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.prompter import Prompter, Wording
 from batchgen.questions.question import Question
@@ -74,7 +75,8 @@ def prompt_variables(job: Job) -> list[str]:
     for name, spec in {None: job, **job.asked}.items():
         with job.blame(*_place(name), "prompt"):
             found += template_variables(spec.prompt or "")
-    return list(dict.fromkeys(found))
+    drawn = (column for answer_format in load_formats(job).values() for column in answer_format.drawn)
+    return list(dict.fromkeys([*found, *(name for name in drawn if not match_name(found, name))]))
 
 
 def _place(name: str | None) -> Location:
@@ -98,13 +100,15 @@ def _prompter(
 
     with job.blame("messages"):
         messages = find_column(table, job.messages) if job.messages else None
+    with job.blame(*_place(name), "schema" if answer_format.quoted else "choices"):
+        drawn = Drawn.of(answer_format, table)
     description = answer_format.describe() if job.system is None and job.chat else ""
     if name is None:
-        wording = Wording(template(job.prompt, answer_format.json_schema), messages)
+        wording = Wording(template(job.prompt, answer_format.json_schema), messages, drawn=drawn)
         system = job.system or model.tokenizer.shield(description)
     else:  # nothing that differs by question may come before the shared part
         own = template(spec.prompt, answer_format.json_schema, *_place(name))
-        wording = Wording(template(job.prompt, None), messages, own, description)
+        wording = Wording(template(job.prompt, None), messages, own, description, drawn)
         system = job.system or ""
 
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
@@ -146,4 +150,6 @@ def _example(
             raise JobError(f"the prompt cannot be filled in with it: {error}.") from error
     with job.blame("examples", number, "output"):
         answered = answer_format.render_example(example.output)
+        if wording.drawn and (problem := wording.drawn.problem(answered, row)):
+            raise JobError(f"{problem}. Correct the example.")
     return model.tokenizer.shield(asked), model.tokenizer.shield(answered)

@@ -1,7 +1,7 @@
 """Fits a prompt into the model's context."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from batchgen.prompts.cells import to_text
@@ -14,6 +14,12 @@ class Fitted:
     text: str
     most_tokens: int
     cut: str | None = None  # what was shortened
+    cells: str = ""  # as JSON, those that the answer is drawn from
+
+    @property
+    def keyed(self) -> str:
+        """All of the row that decides its answer. JSON has no NUL, so `split_keyed` finds the two again."""
+        return f"{self.text}\0{self.cells}" if self.cells else self.text
 
     @property
     def problem(self) -> str | None:
@@ -31,6 +37,12 @@ class Unfit:
     @property
     def problem(self) -> str | None:
         return None if self.kind == "skipped" else self.reason
+
+
+def split_keyed(question: Question, keyed: str) -> tuple[str, str]:
+    """The text and the cells of `Fitted.keyed`."""
+    text, found, cells = keyed.rpartition("\0") if question.format.drawn else ("", "", "")
+    return (text, cells) if found else (keyed, "")
 
 
 def fit_text(question: Question, text: str) -> Fitted | Unfit:
@@ -68,11 +80,7 @@ def shorten(
     if not cap or not isinstance(fitted := capped(cap), Fitted):
         return None
     names = ", ".join(f"`{column}` from {length:,}" for column, length in lengths.items() if length > cap)
-    return Fitted(
-        fitted.text,
-        fitted.most_tokens,
-        f"the input was cut to fit the context: {names} to {cap:,} characters",
-    )
+    return replace(fitted, cut=f"the input was cut to fit the context: {names} to {cap:,} characters")
 
 
 def _greatest(fits: Callable[[int], bool], guess: int, too_many: int) -> int:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from batchgen.prompts.messages import read_turns
 from batchgen.prompts.template import RowTemplate
 from batchgen.questions.checks import Row
+from batchgen.questions.drawn import Drawn
 from batchgen.questions.fitting import Fitted, Unfit, fit_text, shorten
 from batchgen.questions.question import Question
 
@@ -25,6 +26,7 @@ class Wording:
     messages: str | None = None  # a column
     own: RowTemplate | None = None
     description: str = ""
+    drawn: Drawn | None = None
 
     @property
     def templates(self) -> list[RowTemplate]:
@@ -32,12 +34,20 @@ class Wording:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
+        """All that decide the answer."""
+        return tuple(dict.fromkeys([*self.printed, *(self.drawn.columns.values() if self.drawn else ())]))
+
+    @cached_property
+    def printed(self) -> tuple[str, ...]:
+        """Those that the job's own words use."""
         used = [column for template in self.templates for column in template.columns]
         return tuple(dict.fromkeys([self.messages, *used] if self.messages else used))
 
     def render(self, row: Row) -> str:
         """Raises whatever the template's expressions raise, and ValueError for malformed messages."""
         own = SEPARATOR.join(filter(None, [self.own.render(row), self.description])) if self.own else ""
+        if self.drawn and self.drawn.listed not in (None, *self.printed):
+            own = SEPARATOR.join(filter(None, [own, self.drawn.describe(row)]))
         if self.messages is None:
             shared = self.shared.render(row) if self.shared else ""
             return f"{shared}{SEPARATOR}{own}" if shared and own else shared or own
@@ -105,19 +115,19 @@ class Prompter:
     def prompt(self, row: Row, examples: Turns = ()) -> Fitted | Unfit:
         """Where the context is short, the farthest examples give way first, and then the row's cells."""
         wording = self.wording
-        if wording.columns and all(row[column] is None for column in wording.columns):
+        if wording.printed and all(row[column] is None for column in wording.printed):
             return _SKIPPED
         if self.skip_empty and self.is_empty(row):
             return _SKIPPED_EMPTY
         try:
+            if wording.drawn and (lacking := wording.drawn.lacking(row)):
+                return Unfit("skipped", lacking)
             while isinstance(fitted := self._fit(row, examples), Unfit) and examples:
                 examples = examples[1:]
             if isinstance(fitted, Fitted):
                 return fitted
             if self.truncate:
-                cells = {column: row[column] for column in wording.columns}
-                limit = self.question.compiled.prompt_limit
-                return shorten(cells, wording.messages, self._fit, limit) or fitted
+                return self._shortened(row) or fitted
             advice = "Set `on_overflow: truncate` to shorten it"
             return Unfit("too long", f"{fitted.reason}. {advice}", fitted.evidence)
         except Exception as error:  # a template runs the user's expressions on the row's values
@@ -127,7 +137,7 @@ class Prompter:
     def is_empty(self, row: Row) -> bool:
         """Whether its cells say nothing, though not all are NULL."""
         found = False
-        for column in self.wording.columns:
+        for column in self.wording.printed:
             if (cell := row[column]) is not None:
                 if not _says_nothing(cell):
                     return False
@@ -139,12 +149,24 @@ class Prompter:
         check = self.question.check
         return {column: row[column] for column in self.wording.columns} if check and check.function else None
 
+    def _shortened(self, row: Row) -> Fitted | None:
+        wording, drawn = self.wording, self.wording.drawn
+        cells = {column: row[column] for column in wording.printed if not (drawn and column == drawn.listed)}
+
+        def fit(cut: Row) -> Fitted | Unfit:
+            return self._fit(drawn.shortened(row, cut) if drawn else cut)
+
+        return shorten(cells, wording.messages, fit, self.question.compiled.prompt_limit)
+
     def _fit(self, row: Row, examples: Turns = ()) -> Fitted | Unfit:
         text = self.wording.render(row)
         if self.question.preamble.row_examples:
             turns = [turn for asked, answer in examples for turn in (["user", asked], ["assistant", answer])]
             text = json.dumps([*turns, ["user", text]], ensure_ascii=False)
-        return fit_text(self.question, text)
+        fitted, drawn = fit_text(self.question, text), self.wording.drawn
+        if drawn and isinstance(fitted, Fitted):
+            return replace(fitted, cells=json.dumps(drawn.cells(row), ensure_ascii=False))
+        return fitted
 
 
 def _says_nothing(cell: object) -> bool:

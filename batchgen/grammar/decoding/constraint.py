@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from batchgen.errors import JobError
-from batchgen.grammar.answer import Answer, Closed, Language
+from batchgen.grammar.answer import Answer, Cells, Closed, Language
 from batchgen.grammar.decoding.guide import AnswerGuide
+from batchgen.grammar.decoding.row_rule import NOTHING_FITS, RowRule, RowRules
 from batchgen.grammar.decoding.states import StateGraph
 from batchgen.grammar.decoding.thinking import Thinking
 from batchgen.grammar.decoding.vocabulary import Vocabulary
@@ -27,8 +28,14 @@ class Constraint:
     """Everything that all the rows of a job share."""
 
     def __init__(
-        self, language: Language, vocabulary: Vocabulary, max_tokens: int | None, thinking: Thinking | None
+        self,
+        language: Language,
+        vocabulary: Vocabulary,
+        max_tokens: int | None,
+        thinking: Thinking | None,
+        row_rules: RowRules | None = None,
     ) -> None:
+        self._row_rules = row_rules
         self.language = language
         self.vocabulary = vocabulary
         self.thinking = thinking
@@ -54,20 +61,21 @@ class Constraint:
         except Stuck as error:
             raise JobError(f"the grammar cannot be used with this tokenizer: {error}") from error
 
-    def start(self, max_tokens: int | None = None, text: str = "") -> AnswerGuide:
+    def start(self, max_tokens: int | None = None, text: str = "", cells: Cells | None = None) -> AnswerGuide:
         """`text` is the row's own part of the prompt, from which the model may be copying."""
         budget = self.max_tokens if max_tokens is None else min(max_tokens, self.max_tokens)
         if budget < self.min_tokens:
             raise ValueError(f"a budget of {budget} is below the {self.min_tokens} tokens that are needed")
-        return AnswerGuide(self, budget, text)
+        return AnswerGuide(self, budget, text, self._row_rules(cells) if self._row_rules and cells else None)
 
-    def close(self, tokens: Sequence[int], budget: int) -> Answer:
+    def close(self, tokens: Sequence[int], budget: int, rule: RowRule | None = None) -> Answer:
         """Finish an answer without the model, giving up its last tokens until the whole fits `budget`."""
         reason = f"the answer was closed at the budget of {budget} tokens"
         kept, invalid = min(len(tokens), budget), 0
         while kept > 0 and invalid < _MAX_INVALID_CLOSINGS:
             # Only the last character can be incomplete.
             closed = self.language.close(self.vocabulary.decode(tokens[:kept]).decode(errors="ignore"))
+            closed = rule.mend(closed) if closed and rule else closed
             if closed and (excess := self._length(closed) - budget) > 0:
                 kept -= (excess + 1) // 2
             elif closed and self.language.problem(closed.text) is None:
@@ -75,9 +83,11 @@ class Constraint:
             else:
                 invalid += 1
                 kept -= max(invalid, kept // 16)
-        if problem := self.language.problem(self._shortest.text):
+        if (shortest := rule.mend(self._shortest) if rule else self._shortest) is None:
+            return Answer("error", None, NOTHING_FITS)
+        if problem := self.language.problem(shortest.text):
             return Answer("error", None, f"{reason}, but {problem}. Raise `max_tokens`", retryable=True)
-        return Answer("truncated", self._shortest.text, reason, self._shortest.filled)
+        return Answer("truncated", shortest.text, reason, shortest.filled)
 
     def _length(self, closed: Closed) -> int:
         return len(self.vocabulary.encode(closed.text.encode()))

@@ -1,7 +1,7 @@
 """One answer, from the model's first token to the row's text."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from batchgen.grammar.adjustments import Adjustment, explain
 from batchgen.grammar.answer import ADJUSTED, Answer
+from batchgen.grammar.decoding.row_rule import NOTHING_FITS, Move, RowRule
 from batchgen.grammar.decoding.thinking import Thought
 from batchgen.grammar.decoding.vocabulary import Mask, has_token
 from batchgen.grammar.decoding.walk import Walk
@@ -25,12 +26,15 @@ class AnswerGuide:
     remain. A position is an index among all the tokens after the prompt.
     """
 
-    def __init__(self, constraint: "Constraint", budget: int, row: str) -> None:
+    def __init__(self, constraint: "Constraint", budget: int, row: str, rule: RowRule | None) -> None:
         self.done = False
         self._constraint = constraint
         self._language, self._vocabulary = constraint.language, constraint.vocabulary
         self._budget = budget
         self._row = row
+        self._rule = rule
+        self._moves: Mapping[int, Move] = {}  # the tokens that the rule has just allowed
+        self._is_stranded = False  # the rule allowed none
         self._thought = Thought(constraint.thinking, self._vocabulary) if constraint.thinking else None
         self._walk = Walk(constraint.graph, self._vocabulary)
         self._detour: Detour | None = None
@@ -52,14 +56,11 @@ class AnswerGuide:
             return self._constraint.thinking_mask
         if self._detour:
             return self._vocabulary.offered(self._detour.offer)
-        walk = self._walk
         try:
-            mask, leeway = walk.mask(), walk.state.leeway
-            pieces = leeway.pieces(walk.text, self._row, walk.fits) if leeway else ()
+            return self._within(self._rule) if self._rule else self._offered()
         except Stuck as error:
             self._fail(error)
             return np.zeros_like(self._vocabulary.text_mask)
-        return self._vocabulary.with_first_tokens(mask, pieces) if pieces else mask
 
     def accept(self, token: int) -> int | None:
         position = self._position
@@ -97,6 +98,20 @@ class AnswerGuide:
         answer = self._answer()
         return replace(answer, thinking=self._thought.text) if self._thought else answer
 
+    def _offered(self) -> Mask:
+        walk = self._walk
+        mask, leeway = walk.mask(), walk.state.leeway
+        pieces = leeway.pieces(walk.text, self._row, walk.fits) if leeway else ()
+        return self._vocabulary.with_first_tokens(mask, pieces) if pieces else mask
+
+    def _within(self, rule: RowRule) -> Mask:
+        self._moves, is_complete, barred = rule.moves(self._walk)
+        mask = self._vocabulary.mask_of(list(self._moves)) if is_complete else self._offered()
+        if barred:
+            mask = mask & ~self._vocabulary.mask_of(barred)
+        self.done = self._is_stranded = not mask.any()
+        return mask
+
     def _after_thinking(self, forced: Sequence[int]) -> None:
         self._pending += forced
         self._position += len(forced)
@@ -108,11 +123,15 @@ class AnswerGuide:
         walk, is_end = self._walk, token in self._vocabulary.end_tokens
         state, leeway = walk.state, walk.state.leeway
         piece = b"" if is_end else self._vocabulary.piece(token)
+        move, self._moves = self._moves.get(token), {}
+        step: Detour | Rejoin | None = None
         if self._detour:
             step = self._detour.take(piece, walk.fits)
+        elif move and self._rule:
+            step = self._rule.rejoin(walk, piece, move)
         elif leeway and (not has_token(state.strict, token) or leeway.doubts(piece, walk.text, self._row)):
             step = leeway.leave(piece, walk.text, self._row, walk.fits)
-        else:
+        if step is None:
             self._announce(() if is_end else walk.take(token), is_end or walk.state.is_final)
             return None
         if isinstance(step, Rejoin):
@@ -163,12 +182,17 @@ class AnswerGuide:
         if self._error:
             return Answer("error", None, self._error, retryable=True)
         data, adjustments = self._walk.text, self._adjustments
+        if self._is_stranded:
+            return self._marked(replace(self._closed(), error=NOTHING_FITS), adjustments)
         if not self._complete or (self._left < 0 and len(self._vocabulary.encode(data)) > self._budget):
-            return self._marked(self._constraint.close(self._walk.tokens, self._budget), adjustments)
+            return self._marked(self._closed(), adjustments)
         text, repeats = self._language.tidy(data.decode(errors="replace"))
         if problem := self._language.problem(text):
             return Answer("error", None, problem, retryable=True)
         return self._marked(Answer("ok", text), adjustments + repeats)
+
+    def _closed(self) -> Answer:
+        return self._constraint.close(self._walk.tokens, self._budget, self._rule)
 
     def _marked(self, answer: Answer, adjustments: Sequence[Adjustment]) -> Answer:
         if not adjustments or answer.text is None:

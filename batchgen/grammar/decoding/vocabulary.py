@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from batchgen.errors import JobError
 from batchgen.grammar.decoding.matchers import new_matcher
+from batchgen.grammar.decoding.spellings import Spellings
 from batchgen.grammar.detours import Offer
 
 Mask = NDArray[np.uint32]
@@ -118,6 +119,10 @@ class Vocabulary:
 
     def forced(self, matcher: LLMatcher) -> list[int]:
         return self._without_control(matcher.compute_ff_tokens())
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings((self.decode([token]), token) for token in self.tokens_in(self.text_mask))
 
     def _by_bytes(self, text: bytes) -> list[int]:
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]

@@ -98,6 +98,7 @@ def shape_phrase(shape: Shape, depth: int = 0) -> str:
         return "one of " * (len(shape.texts) > 1) + ", ".join(shape.texts)
     if isinstance(shape, Text):
         kind = _FORMATS.get(shape.format or "", shape.format) or "string"
+        kind = f"exact quote from the {shape.quote}" if shape.quote else kind
         kind += "".join(f" matching {source}" for source in shape.patterns)
         kind += "".join(f", {bound}" for bound in shape.bounds)
         return kind + _count(shape.strings.min_length, shape.strings.max_length, "characters")

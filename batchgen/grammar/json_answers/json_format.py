@@ -12,8 +12,10 @@ import pyarrow as pa
 
 from batchgen.errors import JobError
 from batchgen.grammar.adjustments import Adjustment
-from batchgen.grammar.answer import Closed, OpenLabels, PrefixSummary, Veto
+from batchgen.grammar.answer import Cells, Closed, OpenLabels, PrefixSummary, Span, Veto
 from batchgen.grammar.answer_format import AnswerFormat
+from batchgen.grammar.decoding.row_rule import RowRules
+from batchgen.grammar.decoding.vocabulary import Vocabulary
 from batchgen.grammar.json_answers.budget import usual_tokens
 from batchgen.grammar.json_answers.closing import close_json
 from batchgen.grammar.json_answers.columns import Columns
@@ -24,6 +26,9 @@ from batchgen.grammar.json_answers.leeway import JsonLeeway, json_leeway
 from batchgen.grammar.json_answers.open_labels import open_json_labels
 from batchgen.grammar.json_answers.partial import Partial, is_too_deep, read_partial
 from batchgen.grammar.json_answers.prefixes import summarise_json
+from batchgen.grammar.json_answers.quotes.mending import NothingToQuote, mended
+from batchgen.grammar.json_answers.quotes.rule import QuoteRules
+from batchgen.grammar.json_answers.quotes.spans import find_spans, misquote, quoted_columns
 from batchgen.grammar.json_answers.unique import repeat_veto, unique_arrays, without_repeats
 from batchgen.grammar.limits import MAX_ANSWER_DEPTH
 from batchgen.grammar.regex.spelling import Dialect
@@ -61,6 +66,7 @@ class JsonFormat(AnswerFormat):
         self.warnings = document.warnings() + self._columns.warnings
         self.fields, self.is_record = self._columns.fields, self._columns.is_record
         self.labels = _labels(root)
+        self.quoted = quoted_columns(root)
         self._unique = unique_arrays(root)
         self.has_vetoes = any(shape.unique_labels for shape in self._unique)
         self.usual_tokens = usual_tokens(keyed)
@@ -101,6 +107,28 @@ class JsonFormat(AnswerFormat):
 
     def to_columns(self, texts: Sequence[str | None]) -> list[pa.Array]:
         return self._columns.arrays(texts)
+
+    def row_rules(self, vocabulary: Vocabulary) -> RowRules | None:
+        return QuoteRules(self._root, vocabulary, self.mend) if self.quoted else None
+
+    def row_problem(self, text: str, cells: Cells, *, whole_words: bool = True) -> str | None:
+        return misquote(self._root, text, cells, whole=whole_words)
+
+    def mend(self, closed: Closed, cells: Cells) -> Closed | None:
+        before = json.loads(closed.text, parse_float=SpelledFloat)
+        try:
+            after = mended(self._root.shapes, before, cells)
+        except NothingToQuote:
+            return None
+        if after == before:
+            return closed
+        names = [field.name for field in self.fields]
+        if self.is_record:
+            names = [name for name in names if name in closed.filled or before.get(name) != after.get(name)]
+        return Closed(_as_written(after), tuple(names))
+
+    def spans(self, text: str, cells: Cells) -> list[Span]:
+        return find_spans(self._root, text, cells)
 
     def summarise(self, prefix: bytes) -> PrefixSummary | None:
         return summarise_json(self._root, prefix)

@@ -49,6 +49,7 @@ def intended_types(clause: Clause) -> list[str]:
     types = allowed_types(clause)
     if not clause.having("type"):
         types = [name for name in types if constrains(clause, name)] or types
+        types = ["string"] if "string" in types and clause.having("x-quote") else types
     return [name for name in types if name != "integer" or "number" not in types]
 
 
@@ -113,6 +114,19 @@ def read_text(clause: Clause) -> Text:
             strings = replace(strings, required=(*strings.required, date_bounds.within(name, bounds)))
     patterns = tuple(clause.values("pattern"))
     return Text(strings, formats[0] if formats else None, patterns, tuple(map(str, bounds)))
+
+
+def as_quote(text: Text, clause: Clause) -> Text:
+    """With the column that `x-quote` names, if the clause has one."""
+    for site in clause.having("x-quote"):
+        if not isinstance(column := site.get("x-quote"), str) or not column:
+            raise site.error("x-quote", "should be the name of the column to quote, such as `x-quote: text`")
+        if text.quote not in (None, column):
+            raise site.error("x-quote", f"names `{column}` for a string that quotes `{text.quote}`. Keep one")
+        if text.strings.required or text.strings.forbidden:
+            raise site.error("x-quote", "excludes `pattern`, `format` and `not`. Test the quote in a `check`")
+        text = replace(text, quote=column)
+    return text
 
 
 def matching(strings: Strings, pattern: Pattern) -> Strings:

@@ -86,6 +86,9 @@ class _Reader:
             checked_type(site)
         node.branch_arrows = () if node.arrow else tuple(site.get("x-arrow") for site in branches)
         shapes = [shape for clause in clauses for shape in self._shapes(clause, node)]
+        for site in (site for clause in filled for site in clause.having("x-quote")):
+            if shapes and not any(isinstance(shape, Text) for shape in shapes):
+                raise site.error("x-quote", "is for a string with no `enum`. In a list, put it in `items`")
         listed = [text for shape in shapes if isinstance(shape, Constants) for text in shape.texts]
         node.shapes = tuple(dict.fromkeys(shape for shape in shapes if not isinstance(shape, Constants)))
         node.shapes += (Constants(tuple(dict.fromkeys(listed))),) if listed else ()
@@ -106,7 +109,7 @@ class _Reader:
             elif type_name == "array":
                 yield self._array(clause)
             elif type_name == "string":
-                yield from (self._searched(text, node) for text in text_outside(self._text(clause), rivals))
+                yield from (self._searched(text, node) for text in self._strings(clause, rivals))
             else:
                 numbers = keywords.read_numbers(clause, integer=type_name == "integer")
                 if not numbers.has_usable_step and (sites := clause.having("multipleOf")):
@@ -135,6 +138,9 @@ class _Reader:
         return (
             site.schema if isinstance(site.schema, bool) else self._document.validator(site).is_valid(value)
         )
+
+    def _strings(self, clause: Clause, rivals: list[Clause]) -> list[Text]:
+        return [keywords.as_quote(text, clause) for text in text_outside(self._text(clause), rivals)]
 
     def _text(self, clause: Clause) -> Text:
         for site in clause.having("x-arrow"):

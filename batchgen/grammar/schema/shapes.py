@@ -36,6 +36,7 @@ class Text:
     format: str | None = None
     patterns: tuple[str, ...] = ()  # as their author wrote them
     bounds: tuple[str, ...] = ()  # of a date or time, in words
+    quote: str | None = None  # the column that `x-quote` names
 
 
 @dataclass(frozen=True)

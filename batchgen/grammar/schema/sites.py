@@ -19,7 +19,7 @@ ASSERTIONS = frozenset(
         *(*REFERENCES, *MAPS[:4], *_NESTED, "type", "enum", "const", "format", "pattern", "required"),
         *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength"),
         *("maxLength", "minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-        *("minProperties", "maxProperties", "dependentRequired", "x-arrow", *date_bounds.KEYWORDS),
+        *("minProperties", "maxProperties", "dependentRequired", "x-arrow", "x-quote", *date_bounds.KEYWORDS),
     )
 )
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from batchgen.grammar import Answer, AnswerGuide, Constraint, Thinking, Vocabulary
+from batchgen.grammar.answer import Cells
 from batchgen.grammar.text_formats import FreeText
 
 
@@ -33,7 +34,7 @@ class _Stopping(Constraint):
         self.stops = stops
         self.keep_stop = keep_stop
 
-    def start(self, max_tokens: int | None = None, text: str = "") -> AnswerGuide:
+    def start(self, max_tokens: int | None = None, text: str = "", cells: Cells | None = None) -> AnswerGuide:
         return _StoppingGuide(self, min(max_tokens or self.max_tokens, self.max_tokens))
 
 
@@ -41,7 +42,7 @@ class _StoppingGuide(AnswerGuide):
     """Free text has no forced tokens, so `accept` sees all of it."""
 
     def __init__(self, constraint: _Stopping, budget: int) -> None:
-        super().__init__(constraint, budget, row="")
+        super().__init__(constraint, budget, row="", rule=None)
         self._stopping = constraint
         self._written = b""
         self._cut: int | None = None

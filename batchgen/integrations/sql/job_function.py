@@ -66,7 +66,7 @@ class JobFunction:
         answers = as_batch(self.lookup.answer(slots())).append_column(
             "label", pa.array(labels, pa.large_string())
         )
-        arrays = self._columns.arrays(self._columns.settled(answers))
+        arrays = self._columns.arrays(self._columns.settled(answers), rows)
         by_name = {field.name: array for field, array in zip(self._columns.fields, arrays, strict=True)}
         return pa.StructArray.from_arrays(
             [by_name[field.name] for field in self.type],

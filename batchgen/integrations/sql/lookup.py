@@ -42,7 +42,8 @@ def as_slot(prompter: Prompter, row: Row, outcome: Fitted | Unfit | None) -> Slo
         return unanswered(outcome.reason, "skipped" if outcome.kind == "skipped" else "error")
     question, cells = prompter.question, prompter.for_check(row)
     rows = [] if cells is None else [cells]
-    return Slot(Prompt(question.key(outcome.text), question, outcome.text, rows=rows), outcome.cut)
+    prompt = Prompt(question.key(outcome.keyed), question, outcome.text, rows=rows, cells=outcome.cells)
+    return Slot(prompt, outcome.cut)
 
 
 class AnswerLookup:

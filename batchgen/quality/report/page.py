@@ -27,6 +27,7 @@ from batchgen.quality.report import rows
 from batchgen.quality.report.charts import Bar
 from batchgen.quality.report.distributions import distributions
 from batchgen.quality.report.effort import effort
+from batchgen.quality.report.quotes import marked_quotes
 from batchgen.quality.scoring import Evaluation, score
 from batchgen.quality.spelling import Spelling
 from batchgen.quality.tables import Column, Output, as_text
@@ -87,6 +88,7 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
         "confusions": evaluation and evaluation.commonest_confusions(_CONFUSIONS),
         "distributions": list(islice(spreads, MOST_FIELDS + 1)),
         "bins": bins,
+        "quotes": marked_quotes(output),
         "doubts": rows.least_certain(db, output),
         "failures": rows.failures(db, output),
         "reasons": rows.reasons(db),

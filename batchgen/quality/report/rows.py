@@ -8,6 +8,7 @@ from batchgen.io.duck import Session
 from batchgen.prompts.cells import to_text
 from batchgen.quality.tables import Output
 from batchgen.questions.binding import prompt_variables
+from batchgen.questions.checks import Row
 
 ROWS = 20
 BINS = 20
@@ -98,11 +99,15 @@ def reasons(db: Session) -> list[tuple[str, int]]:
     )
 
 
+def row_name(output: Output, number: int, cells: Row) -> str:
+    return to_text(cells[output.key]) if output.key else f"{number // output.samples + 1:,}"
+
+
 def _fetch(output: Output, numbers: Sequence[int]) -> dict[int, ShownRow]:
     columns, key = _prompt_columns(output), output.key
     return {
         number: ShownRow(
-            to_text(cells[key]) if key else f"{number // output.samples + 1:,}",
+            row_name(output, number, cells),
             {
                 name: None if cells[name] is None else to_text(cells[name])[: LONGEST_CELL + 1]
                 for name in columns

@@ -1,0 +1,92 @@
+"""A job with and without `x-quote` on all its fields: exactness, accuracy, processor time and tokens.
+
+    python -m benchmarks.quotes docqa.yaml --column passage --rows 150 --input docqa.parquet docqa_zh.parquet
+    python -m benchmarks.quotes spans.yaml --column text --rows 150
+
+Rows that share the column's cell are taken together. Both forms run in this process, on one loaded model.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from batchgen.job.file import load_job
+from batchgen.pipeline.progress import Options
+from batchgen.pipeline.runner import run_job
+from batchgen.questions.binding import load_formats
+from benchmarks.measure import accuracy, in_folder
+from benchmarks.models import pinned_settings
+
+
+def first_cells(table: pa.Table, column: str, rows: int) -> pa.Table:
+    """All the rows of the first few distinct cells."""
+    cells, count = [], 0
+    for each in table[column].value_counts().to_pylist():
+        if count >= rows:
+            break
+        cells.append(each["values"])
+        count += each["counts"]
+    return table.filter(pc.is_in(table[column], pa.array(cells, table[column].type)))
+
+
+def exact_share(table: pa.Table, fields: list[str], column: str) -> float:
+    """Of the values that are not NULL, those at their `_spans`, or with none, anywhere in the cell."""
+    verdicts = []
+    for row in table.to_pylist():
+        at = {span["path"]: row[column][span["start"] : span["end"]] for span in row.get("_spans") or ()}
+        for name in fields:
+            if (value := row[name]) is not None:
+                verdicts.append(at.get(f"/{name}") == value if "_spans" in row else value in row[column])
+    return sum(verdicts) / max(len(verdicts), 1)
+
+
+def measure(job: Path, table: pa.Table, column: str, settings: list[str], quoted: bool) -> dict[str, object]:
+    fields = [field.name for field in load_formats(load_job(job))[None].fields]
+    quotes = [f"schema.properties.{name}.x-quote={column}" for name in fields if quoted]
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(table, source := Path(folder, "rows.parquet"))
+        loaded = load_job(job, settings=in_folder([*settings, *quotes, f"input={source}"], Path(folder)))
+        start = time.process_time()
+        summary = run_job(loaded, Options())
+        seconds = time.process_time() - start
+        output = pq.read_table(Path(folder, "out.parquet"))
+    return {
+        "x-quote": quoted,
+        "rows": output.num_rows,
+        "ok": summary.ok,
+        "exact": round(exact_share(output, fields, column), 4),
+        "accuracy": round(accuracy(output) or 0, 4),
+        "cpu_seconds": round(seconds, 2),
+        "computed_tokens": summary.computed_tokens,
+        "output_tokens": summary.output_tokens,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("job", type=Path)
+    parser.add_argument("--column", required=True, help="the one to quote")
+    parser.add_argument("--rows", type=int, default=150)
+    parser.add_argument("--input", nargs="+", help="Parquet files beside the job, in place of its own")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    job, column = arguments.job, arguments.column
+    settings = pinned_settings(job, arguments.set)
+    for number, name in enumerate(arguments.input or [load_job(job).input.path]):
+        table = first_cells(pq.read_table(job.parent / name), column, arguments.rows)
+        if number == 0:  # so that neither form pays for loading the model
+            measure(job, table.slice(0, 1), column, settings, quoted=False)
+        for quoted in (False, True):
+            print(json.dumps({"input": name} | measure(job, table, column, settings, quoted)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
