@@ -5,13 +5,15 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchgen.errors import BatchgenError, JobError
+from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.io.disk import replacing
 from batchgen.job.locations import user_cache
 from batchgen.job.spec import ModelSpec
@@ -34,6 +36,8 @@ QUANTIZATION_CONFIG = "hf_quant_config.json"  # where ModelOpt says what config.
 SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
 _MODEL_FILES = (*SMALL_FILES, QUANTIZATION_CONFIG, *OLDER_TOKENIZER_FILES, *CODE_FILES, "*.safetensors")
 HUB_CHECK_SECONDS = 1.5
+HUB_WAITS = (1.0, 3.0, 9.0)
+_HUB_IS_BUSY = (429, 500, 502, 503, 504)
 
 _FORMAT_ADVICE = (
     "Name a model with safetensors weights, or a GGUF file: `model: PATH.gguf`, or `{name, file}` on the Hub."
@@ -175,7 +179,8 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progr
     as_set = progress or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
     try:
         with nullcontext() if as_set else disable_progress_bars():
-            return Path(str(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns))))
+            download = partial(hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns))
+            return Path(str(_patiently(download)))
     except errors.GatedRepoError as error:
         raise JobError(f"{name} is gated. Accept its terms on the Hub and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:
@@ -186,12 +191,30 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progr
                 f"`{name}`{f' at revision `{revision}`' if revision else ''} is neither a folder nor a model "
                 "on the Hugging Face Hub. Check the spelling, and set HF_TOKEN if it is private."
             ) from error
+        if (status := _status_of(error)) in _HUB_IS_BUSY:
+            raise Unfinished(
+                f"The Hugging Face Hub is busy (HTTP {status}), so {name} is not downloaded yet. "
+                "Finished files are kept: run again later."
+            ) from error
         if hub.constants.HF_HUB_OFFLINE:
             raise JobError(
                 f"`{name}` is not a folder or wholly in the cache, and HF_HUB_OFFLINE is set. "
                 "Run once without it, to download the model."
             ) from error
         raise BatchgenError(f"cannot download {name}: {str(error).partition(chr(10))[0]}") from error
+
+
+def _patiently(download: Callable[[], object]) -> object:
+    """The library tries a file again by itself, but not the listing that comes first."""
+    for seconds in HUB_WAITS:
+        try:
+            return download()
+        except Exception as error:
+            if _status_of(error) not in _HUB_IS_BUSY:
+                raise
+        log.info("The Hugging Face Hub is busy. Trying again in %g s.", seconds)
+        time.sleep(seconds)
+    return download()
 
 
 def _status_of(error: BaseException | None) -> int | None:
