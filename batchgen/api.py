@@ -39,19 +39,24 @@ def run(
     params: Mapping[str, Any] | None = None,
     settings: Sequence[str] = (),
     max_time: float | str | timedelta | None = None,
+    max_cost: float | None = None,
     fresh: bool = False,
     retry_errors: bool = False,
 ) -> Summary:
     """Run or resume a job, as `batchgen run` does.
 
     `job` is a job file's path, a dict of its keys, or a `Job`. `settings` are changes to it as `--set`
-    takes them, such as "engine.threads=4". `max_time` is seconds, or text such as "90m".
+    takes them, such as "engine.threads=4". `max_time` is seconds, or text such as "90m". `max_cost` is in
+    the unit of `model.price`.
 
     Raises `JobError` for a wrong job, `Unfinished` when it should be run again, and `BatchgenError` when the
     run fails. Too many failed rows raise nothing, since the output is written: see `Summary.exit_code`.
     """
     options = Options(_checked(limit), output is not None, _seconds(max_time), fresh, retry_errors)
-    return run_job(_load(job, settings, params, output), options)
+    loaded = _load(job, settings, params, output)
+    if max_cost is not None:
+        loaded = load_job(loaded, settings=[f"model.max_cost={max_cost}"])
+    return run_job(loaded, options)
 
 
 def plan(

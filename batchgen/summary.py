@@ -88,6 +88,8 @@ class Summary(Usage, Result):
     """Rows that took any field from the job's `labels`."""
     empty: int = 0
     """Rows that were not skipped, although every column that a prompt uses is empty or only white space."""
+    cost: float | None = None
+    """With `model.price`: what this run's requests cost."""
 
     @property
     def elapsed(self) -> float:
@@ -119,5 +121,5 @@ class Summary(Usage, Result):
     def as_dict(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         return {"rows": self.rows} | {
-            k: round(v, 4) if isinstance(v, float) else v for k, v in values.items()
+            k: round(v, 8 if k == "cost" else 4) if isinstance(v, float) else v for k, v in values.items()
         }

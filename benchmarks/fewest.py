@@ -20,7 +20,7 @@ def fewest_tokens(job: Job, rows: int | None) -> int:
 
 
 def _before_last_choice(prompt: Prompt, tokens: list[int], answer: bytes) -> int:
-    vocabulary = prompt.question.model.vocabulary
+    vocabulary = prompt.question.compiled.constraint.vocabulary
     sequence, needed = Sequence(engine_request(prompt, tokens)[0]), 0
     while not sequence.finished:
         needed = sequence.num_output

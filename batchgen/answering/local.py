@@ -10,6 +10,7 @@ from batchgen.answering.answerer import Answered, Prompt, windows
 from batchgen.answering.confidence import field_confidences
 from batchgen.engine.request import Completion, Request, Sampling
 from batchgen.grammar import AnswerGuide
+from batchgen.model.language_model import local
 from batchgen.questions.priors import Corrector
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
@@ -62,7 +63,7 @@ class LocalAnswerer:
         before = replace(totals)
         finished = [self._finish(completion) for completion in self._engine.step()]
         for model in {each.prompt.question.model for each in finished}:
-            model.check_not_overwritten()
+            local(model).check_not_overwritten()
         usage.computed_tokens += totals.computed_tokens - before.computed_tokens
         usage.drafted_tokens += totals.drafted_tokens - before.drafted_tokens
         usage.accepted_tokens += totals.accepted_tokens - before.accepted_tokens
@@ -130,7 +131,7 @@ def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
 
 def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, AnswerGuide]:
     question, sampling = prompt.question, prompt.question.sampling
-    constraint, tokens = question.compiled.constraint, tokens or [question.model.start_token]
+    constraint, tokens = question.compiled.constraint, tokens or [local(question.model).start_token]
     was_told = False
     if rejection := prompt.rejection:
         shown = question.compiled.encoder.encode_with(prompt.text, rejection.answer, rejection.reply)

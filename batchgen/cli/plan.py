@@ -7,6 +7,7 @@ import click
 from batchgen.cli.layout import aligned, columns
 from batchgen.cli.options import JobArguments, job_arguments, limit_option
 from batchgen.cli.terminal import Terminal, in_terminal
+from batchgen.text.amounts import show_amount
 from batchgen.text.durations import show_duration
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def describe(plan: "Plan") -> str:
 
 def _figures(plan: "Plan") -> dict[str, str]:
     saved = 1 - plan.unique_prompt_tokens / plan.prompt_tokens if plan.prompt_tokens else 0
-    about = "about " if plan.sampled_prompts else ""
+    about = "about " if plan.sampled_prompts or plan.server else ""
     figures = {
         "Rows": f"{plan.rows:,}",
         "Skipped": f"{plan.skipped:,}",
@@ -68,9 +69,14 @@ def _figures(plan: "Plan") -> dict[str, str]:
         "Still to compute": plan.stored_prompts and f"{about}{plan.pending_prompt_tokens:,}",
         "max_tokens": ", ".join(f"{name} {budget:,}" for name, budget in plan.max_tokens.items()),
     }
+    if plan.cost is not None and plan.most_cost is not None:
+        figures["Cost"] = (
+            f"about {show_amount(plan.cost)}, or {show_amount(plan.most_cost)} if every answer uses all of "
+            "max_tokens"
+        )
     if (estimate := plan.estimate) and estimate.sample_prompts:
         figures["Run time"] = (
-            f"about {show_duration(estimate.run_seconds)} on this machine, "
+            f"about {show_duration(estimate.run_seconds)} on {plan.server or 'this machine'}, "
             f"after {show_duration(estimate.load_seconds)} of loading "
             f"({estimate.sample_prompts:,} prompts took {show_duration(estimate.sample_seconds)})"
         )

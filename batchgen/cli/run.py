@@ -11,6 +11,7 @@ from batchgen.cli.options import JobArguments, job_arguments, limit_option
 from batchgen.cli.progress import watching
 from batchgen.cli.terminal import Command, Terminal, in_terminal
 from batchgen.summary import Summary
+from batchgen.text.amounts import show_amount
 from batchgen.text.durations import parse_duration, show_duration
 
 if TYPE_CHECKING:
@@ -51,9 +52,20 @@ def resumable(command: Command) -> Command:
 @job_arguments
 @limit_option
 @click.option("--workers", type=click.IntRange(min=1), metavar="N", help="Run on N Ray workers.")
+@click.option(
+    "--max-cost",
+    type=click.FloatRange(min=0),
+    metavar="AMOUNT",
+    help="With model.price: stop cleanly once the run has cost this much, with exit code 75.",
+)
 @resumable
 def run(
-    options: "Options", summary: Summary, job: JobArguments, limit: int | None, workers: int | None
+    options: "Options",
+    summary: Summary,
+    job: JobArguments,
+    limit: int | None,
+    workers: int | None,
+    max_cost: float | None,
 ) -> None:
     """Run a job, or resume it. Only prompts with no stored answer go to the model.
 
@@ -75,6 +87,8 @@ def run(
     """
     if workers is not None:
         job = replace(job, settings=[*job.settings, f"cluster.workers={workers}"])
+    if max_cost is not None:
+        job = replace(job, settings=[*job.settings, f"model.max_cost={max_cost:.12f}"])
     with summary.loading():
         loaded = job.load()
         from batchgen.pipeline.runner import run_job
@@ -98,9 +112,11 @@ def describe(summary: Summary) -> str:
     if not summary.generated:
         return f"{result}\nNothing needed the model. {summary.reused:,} answers were reused."
     took, loading = show_duration(summary.run_seconds), show_duration(summary.load_seconds)
+    place = f"{summary.kernels} in {summary.precision}" if summary.precision else f"the {summary.kernels}"
+    cost = "" if summary.cost is None else f" The cost was {show_amount(summary.cost)}."
     return (
         f"{result}\n{summary.generated:,} generated and {summary.reused:,} reused in {took} "
         f"({summary.generated / summary.run_seconds:,.1f} generated/s), after {loading} of loading.\n"
         f"{summary.computed_tokens:,} of {summary.prompt_tokens + summary.output_tokens:,} tokens computed "
-        f"({summary.saved_share:.0%} saved), on {summary.kernels} in {summary.precision}."
+        f"({summary.saved_share:.0%} saved), on {place}.{cost}"
     )

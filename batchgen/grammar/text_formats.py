@@ -108,6 +108,11 @@ class Choices(_TextFormat):
         self.shortest = tuple(Closed(text, _RESULT) for text in sorted(self._texts, key=len)[:1000])
         self.usual_tokens = max(len(text.encode()) for text in self._texts) + 1
 
+    @property
+    def texts(self) -> Sequence[str]:
+        """Each label as an answer writes it."""
+        return self._texts
+
     def describe(self) -> str:
         return describe_choices(self._texts)
 

@@ -21,16 +21,19 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import to_jsonable_python
 
 from batchgen.engine.settings import DType, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.io.specs import InputSpec, OutputSpec
 from batchgen.job.problems import explain
+from batchgen.job.servers import checked_address, checked_name, checked_variable, server_conflict
 from batchgen.text.yamlfile import Location, YamlFile
 
 ANSWER_FORMS = ("schema", "choices", "regex", "grammar")
 INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
 MOST_NEAREST = 100
+MOST_CONCURRENCY = 1024
 
 
 def _not_boolean(value: object) -> object:
@@ -92,8 +95,18 @@ def _gguf_file(file: str) -> str:
     return file
 
 
+class Price(Section):
+    """For a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+
+    def of(self, prompt_tokens: float, output_tokens: float) -> float:
+        return (prompt_tokens * self.input + output_tokens * self.output) / 1e6
+
+
 class ModelSpec(Section):
-    name: PathText
+    name: Annotated[PathText, AfterValidator(checked_name)]
     revision: str | None = None
     dtype: DType = "auto"
     quantize: Literal["int8"] | None = None
@@ -101,6 +114,19 @@ class ModelSpec(Section):
     trust_remote_code: bool = False
     long_context: bool = False
     file: Annotated[str, AfterValidator(_gguf_file)] | None = None
+    server: Annotated[str, AfterValidator(checked_address)] | None = None
+    api_key_env: Annotated[str, AfterValidator(checked_variable)] | None = None
+    concurrency: Annotated[int, BeforeValidator(_not_boolean)] = Field(default=32, gt=0, le=MOST_CONCURRENCY)
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    timeout: float = Field(default=300, gt=0, le=86_400)
+    context_length: Count | None = None
+    price: Price | None = None
+    max_cost: float | None = Field(default=None, ge=0)
+    extra_body: dict[str, Any] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
     @property
     def precision(self) -> Precision:
@@ -110,6 +136,13 @@ class ModelSpec(Section):
     @classmethod
     def _from_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str | Path) else value
+
+    @field_validator("extra_body")
+    @classmethod
+    def _as_json(cls, value: dict[str, Any]) -> object:
+        if own := sorted(value.keys() & {"model", "messages", "stream", "n"}):
+            raise ValueError(f"`{own[0]}` is batchgen's to set. Remove it")
+        return to_jsonable_python(value)
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -285,6 +318,8 @@ class Job(QuestionSpec):
         return {str(name): name for name in names} if isinstance(names, list | tuple) else value
 
     def _check_combinations(self) -> None:
+        if conflict := server_conflict(self):
+            raise self.error(*conflict)
         if self.prompt is None and self.messages is None and not self.questions:
             raise self.error(("prompt",), 'is missing. Add one, such as prompt: "{{ text }}".')
         if self.prompt is not None and self.messages is not None:

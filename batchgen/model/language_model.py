@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
@@ -13,7 +13,9 @@ from typing import Any
 from batchgen.engine.models.architecture import read_config
 from batchgen.engine.models.config import AdapterSource, ModelConfig, ModelSource
 from batchgen.engine.models.refusals import refuse_unmergeable
-from batchgen.grammar import Vocabulary
+from batchgen.errors import JobError
+from batchgen.grammar import AnswerFormat, Constraint, Thinking, Vocabulary
+from batchgen.grammar.decoding.constraint import usual_budget
 from batchgen.job.spec import ModelSpec
 from batchgen.model.checkpoint import (
     ADAPTER_CONFIG,
@@ -23,10 +25,12 @@ from batchgen.model.checkpoint import (
     find_adapter,
     find_checkpoint,
 )
+from batchgen.model.interface import Model
 from batchgen.model.stamps import Stamps
 from batchgen.model.tekken import tekken_settings
 from batchgen.model.tokenizer_files import tokenizer_definition, with_html_as_text
 from batchgen.prompts.chat import after_answer
+from batchgen.prompts.framing import Framing, chat_framing, plain_framing
 from batchgen.prompts.tokenizer import PromptTokenizer
 
 
@@ -71,9 +75,35 @@ class LanguageModel:
         for stamps in self.stamps:
             stamps.check_not_overwritten()
 
+    @property
+    def name(self) -> str:
+        return self.checkpoint.name
+
+    @property
+    def revision(self) -> str | None:
+        return self.checkpoint.commit
+
+    @property
+    def context_length(self) -> int:
+        return self.config.context_length
+
     def load_tokenizer(self) -> Vocabulary:
-        """For a caller that wants the time or the faults of loading it now, and not at its first use."""
         return self.vocabulary
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        # The vocabulary marks a control token with a byte that UTF-8 never has.
+        return self.vocabulary.decode(tokens).replace(b"\xff", b"").decode(errors="replace")
+
+    def framing(self, chat: bool, thinking: int) -> Framing:
+        if chat and self.chat_template:
+            return chat_framing(self.tokenizer, self.chat_template, self.special_tokens, thinking, self.today)
+        return plain_framing(self.tokenizer, verbatim=not chat)
+
+    def usual_budget(self, form: AnswerFormat) -> int:
+        return usual_budget(form, self.vocabulary)
+
+    def constrain(self, form: AnswerFormat, max_tokens: int, thinking: Thinking | None) -> Constraint:
+        return form.compile(self.vocabulary, max_tokens=max_tokens, thinking=thinking)
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -133,6 +163,13 @@ class LanguageModel:
             width=self.config.vocab_size,
             control_tokens=list(self.tokenizer.controls),
         )
+
+
+def local(model: Model) -> LanguageModel:
+    """For what needs the model's own files."""
+    if not isinstance(model, LanguageModel):
+        raise JobError(f"This needs the files of {model.name}, so it cannot use `model.server`.")
+    return model
 
 
 def find_model(

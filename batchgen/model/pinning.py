@@ -8,7 +8,9 @@ from typing_extensions import TypedDict
 
 from batchgen.job.spec import Job
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.interface import Model
 from batchgen.model.language_model import LanguageModel, find_model
+from batchgen.model.served import ServedModel
 from batchgen.store.answers import AnswerStore
 
 _TODAY = "today"
@@ -24,7 +26,9 @@ class _Today(TypedDict):
     date: Annotated[str, AfterValidator(date.fromisoformat)]
 
 
-def pinned_model(job: Job, store: AnswerStore | None) -> LanguageModel:
+def pinned_model(job: Job, store: AnswerStore | None) -> Model:
+    if job.model.server:
+        return ServedModel.of(job.model)
     note = store.read_note(_TODAY, _Today) if store else None
     today = date.fromisoformat(note["date"]) if note else None
     with job.blame("model"):
@@ -32,7 +36,9 @@ def pinned_model(job: Job, store: AnswerStore | None) -> LanguageModel:
         return find_model(job.model, job.base, *revisions, today)
 
 
-def pin(job: Job, store: AnswerStore, model: LanguageModel) -> None:
+def pin(job: Job, store: AnswerStore, model: Model) -> None:
+    if not isinstance(model, LanguageModel):
+        return
     pin_revision(store, job.model.name, model.checkpoint)
     if job.model.adapter and model.adapter:
         pin_revision(store, job.model.adapter, model.adapter)

@@ -11,7 +11,8 @@ from batchgen.answering.local import LocalAnswerer
 from batchgen.answering.retries import Retrying
 from batchgen.engine.settings import Demand
 from batchgen.job.spec import Job
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
+from batchgen.model.language_model import local
 from batchgen.summary import Summary
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @contextmanager
 def open_answerer(
     job: Job,
-    model: LanguageModel,
+    model: Model,
     demand: Demand,
     summary: Summary,
     start_engine: EngineStarter,
@@ -31,7 +32,7 @@ def open_answerer(
 
     def start() -> "Engine":
         with summary.loading():
-            engine = start_engine(model, job.model.precision, job.engine, demand)
+            engine = start_engine(local(model), job.model.precision, job.engine, demand)
         summary.kernels, summary.precision = engine.kernels, engine.precision
         on_loaded()
         return engine
@@ -41,7 +42,12 @@ def open_answerer(
         if job.cluster:
             from batchgen.cluster.answerer import ClusterAnswerer
 
-            answerer = ClusterAnswerer(job, model, demand, summary, start_engine, on_loaded, stack)
+            answerer = ClusterAnswerer(job, local(model), demand, summary, start_engine, on_loaded, stack)
+        elif job.model.server:
+            with summary.loading():
+                from batchgen.server.answerer import ServerAnswerer
+
+            answerer = ServerAnswerer(job.model, summary, on_loaded)
         try:
             yield Retrying(answerer, summary)
         finally:

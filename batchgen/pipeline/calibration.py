@@ -75,7 +75,7 @@ def store_priors(
     """A table with no row to ask about stores none, and leaves the estimate to a later run."""
     model, summary, start = prompters[0].question.model, progress.summary, progress.options.start_engine
     # Each round returns to the same prompts, so the cache must last.
-    demand = replace(Demand.unplanned(model.config.context_length), requests=SAMPLE_ROWS)
+    demand = replace(Demand.unplanned(model.context_length), requests=SAMPLE_ROWS)
     progress.enter("loading")
     with open_answerer(job, model, demand, summary, start, lambda: progress.enter("calibrating")) as answerer:
         for prompter in prompters:
@@ -113,7 +113,7 @@ def _estimate(question: Question, texts: Sequence[str], answerer: Answerer, prog
             odds |= {each.prompt.key: each.odds for each in finished}
             progress.report()
         seen = (each for prompt in prompts for each in odds[prompt.key])
-        if not (priors := {**priors, **estimate_priors(seen, question.model.vocabulary)}):
+        if not (priors := {**priors, **estimate_priors(seen, question.compiled.constraint.vocabulary)}):
             log.warning("`calibrate` has no effect: the answers hold no choice among listed values.")
             break
         question = question.with_priors(priors)

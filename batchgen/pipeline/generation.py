@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from batchgen.answering.answerer import Answered, Answerer, answer_all
 from batchgen.job.spec import Job
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.pipeline.answerers import open_answerer
 from batchgen.pipeline.planner import Schedule
 from batchgen.pipeline.progress import Progress
@@ -26,7 +26,7 @@ class Generated:
 
 
 def answer_pending(
-    job: Job, model: LanguageModel, schedule: Schedule, store: AnswerStore, progress: Progress
+    job: Job, model: Model, schedule: Schedule, store: AnswerStore, progress: Progress
 ) -> Generated:
     """Answers that the store loses meanwhile are generated again."""
     summary, repeatable = progress.summary, True

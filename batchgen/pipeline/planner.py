@@ -146,7 +146,7 @@ class Planner:
             counts = sheet.revise(verdicts.failed, () if self._retry_errors else verdicts.standing)
         # A rejected answer is shown to the model again, with the reason.
         longest = 2 * self._longest + _REASON_TOKENS if any(checks) else self._longest
-        demand = Demand(counts.pending, min(longest, state.model.config.context_length), shared_tokens)
+        demand = Demand(counts.pending, min(longest, state.model.context_length), shared_tokens)
         return Schedule(sheet, counts, len(checks), demand, lookup, verdicts.failed)
 
     def warn_of_empty_rows(self) -> None:

@@ -68,7 +68,8 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
     job, state, summary, options = rows.job, rows.state, progress.summary, progress.options
     with summary.loading():
         model = state.model
-    summary.model, summary.revision = model.checkpoint.name, model.checkpoint.commit
+    summary.model, summary.revision = model.name, model.revision
+    summary.cost = summary.cost or (0.0 if job.model.price else None)
     summary.output, summary.state = sink.name, str(state.store.folder)
     history, stamp = History(state.store, sink), rows.stamp()
     if not (state.fresh or options.retry_errors) and history.recall(stamp, summary):
@@ -129,8 +130,8 @@ def _metadata(rows: Rows, run_id: str) -> dict[str, object]:
     return {
         "version": __version__,
         "job": rows.job.as_json(),
-        "model": model.checkpoint.name,
-        "revision": model.checkpoint.commit or model.identity,
+        "model": model.name,
+        "revision": model.revision or model.identity,
         **rows.metadata(),
         "written": now(),
         "run": run_id,

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.model.pinning import pin, pinned_model
 from batchgen.store.answers import AnswerStore
 from batchgen.store.notes import Whole
@@ -43,7 +43,7 @@ class State:
         self.fresh = fresh and not self.since
 
     @cached_property
-    def model(self) -> LanguageModel:
+    def model(self) -> Model:
         return pinned_model(self._job, None if self.fresh else self.store)
 
     @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from batchgen.prompts.chat import Layout, Message
-from batchgen.prompts.tokenizer import PromptTokenizer
+from batchgen.prompts.tokenizer import Tokenizing
 
 _SLOT = "\ufdd2"
 _PROBES = ("a", " \n Two  lines\n\n<b>é</b> & {{ 1 }} \n", "", "\nx")
@@ -33,7 +33,7 @@ class TurnEncoder:
     """
 
     def __init__(
-        self, tokenizer: PromptTokenizer, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
+        self, tokenizer: Tokenizing, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
     ) -> None:
         self._tokenizer = tokenizer
         self._leading = list(leading)
@@ -84,7 +84,7 @@ class ConversationEncoder:
     shared = ()
 
     def __init__(
-        self, tokenizer: PromptTokenizer, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
+        self, tokenizer: Tokenizing, layout: Layout, preamble: Sequence[Message], leading: Sequence[int]
     ) -> None:
         self._tokenizer = tokenizer
         self._layout = layout
@@ -107,7 +107,7 @@ class ConversationEncoder:
         return self._layout(messages if messages[0]["role"] == "system" else self._preamble + messages)
 
 
-def _messages(tokenizer: PromptTokenizer, turns: Sequence[Sequence[str]]) -> list[Message]:
+def _messages(tokenizer: Tokenizing, turns: Sequence[Sequence[str]]) -> list[Message]:
     return [{"role": tokenizer.shield(role), "content": tokenizer.shield(content)} for role, content in turns]
 
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Protocol
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -22,6 +23,21 @@ _MARKUP = re.compile(r"<.+>|\[.+\]")
 
 def as_plain_text(text: str) -> str:
     return text if text.isascii() else _RESERVED.sub("\ufffd", text)
+
+
+class Tokenizing(Protocol):
+    """The part of `PromptTokenizer` that planning needs."""
+
+    @property
+    def longest_token(self) -> int: ...
+
+    def mark(self, text: str) -> str: ...
+
+    def shield(self, text: str) -> str: ...
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def last_control(self, text: str) -> int: ...
 
 
 class PromptTokenizer:

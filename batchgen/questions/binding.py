@@ -10,7 +10,7 @@ from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
 from batchgen.job.spec import Job, QuestionSpec
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables
 from batchgen.questions.checks import load_check
@@ -39,7 +39,7 @@ def runs_user_code(job: Job, formats: Formats) -> bool:
 
 
 def bind(
-    job: Job, model: LanguageModel, formats: Formats, table: pa.Schema, arrange: Arrange | None = None
+    job: Job, model: Model, formats: Formats, table: pa.Schema, arrange: Arrange | None = None
 ) -> list[Prompter]:
     """Without `arrange`, each `fields()` has the order in the job's state, or else the written one."""
     arrange = arrange or (lambda parts: FieldOrders.stored(job)(parts))
@@ -85,7 +85,7 @@ def _place(name: str | None) -> Location:
 
 def _prompter(
     job: Job,
-    model: LanguageModel,
+    model: Model,
     table: pa.Schema,
     name: str | None,
     spec: QuestionSpec,
@@ -127,16 +127,16 @@ def _prompter(
     if fixed >= compiled.prompt_limit:
         raise job.error(
             ("model",),
-            f"its context of {model.config.context_length:,} tokens leaves no room for a row, after "
+            f"its context of {model.context_length:,} tokens leaves no room for a row, after "
             f"{fixed:,} for the system message and examples and "
-            f"{model.config.context_length - compiled.prompt_limit:,} for thinking and the answer. "
+            f"{model.context_length - compiled.prompt_limit:,} for thinking and the answer. "
             "Shorten those, or use a model with a longer context.",
         )
     return Prompter(name, wording, question, job.on_overflow == "truncate", job.skip_empty)
 
 
 def _example(
-    job: Job, model: LanguageModel, wording: Wording, answer_format: AnswerFormat, number: int
+    job: Job, model: Model, wording: Wording, answer_format: AnswerFormat, number: int
 ) -> tuple[str, str]:
     example, row = job.examples[number], {}
     with job.blame("examples", number, "input"):

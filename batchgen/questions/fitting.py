@@ -56,7 +56,7 @@ def fit_text(question: Question, text: str) -> Fitted | Unfit:
         return Fitted(text, tokens)
     else:
         length = f"{tokens:,} tokens"
-    context = question.model.config.context_length
+    context = question.model.context_length
     reason = (
         f"the prompt has {length}, and the limit is {limit:,} tokens "
         f"(a context of {context:,}, less {context - limit:,} for the answer)"

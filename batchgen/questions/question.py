@@ -8,9 +8,8 @@ from functools import cached_property
 from batchgen.engine.request import Sampling
 from batchgen.engine.settings import Precision
 from batchgen.grammar import AnswerFormat
-from batchgen.grammar.decoding.constraint import usual_budget
 from batchgen.job.spec import QuestionSpec
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.questions.checks import Check
 from batchgen.questions.compiled import CompiledQuestion
@@ -22,7 +21,7 @@ PROMPT_VERSION = 1
 
 @dataclass(frozen=True, eq=False)
 class Question:
-    model: LanguageModel
+    model: Model
     precision: Precision
     format: AnswerFormat
     spec: QuestionSpec
@@ -37,7 +36,7 @@ class Question:
 
     @cached_property
     def max_tokens(self) -> int:
-        return self.spec.max_tokens or usual_budget(self.format, self.model.vocabulary)
+        return self.spec.max_tokens or self.model.usual_budget(self.format)
 
     @cached_property
     def sampling(self) -> Sampling:

@@ -86,8 +86,7 @@ def _shown(prompter: Prompter, row: Row) -> ShownPrompt:
 
 
 def _decoded(prompter: Prompter, tokens: Sequence[int]) -> str:
-    # The vocabulary marks a control token with a byte that UTF-8 never has.
-    return prompter.question.model.vocabulary.decode(tokens).replace(b"\xff", b"").decode(errors="replace")
+    return prompter.question.model.decode(tokens)
 
 
 def _answers(work: Workspace, start_engine: EngineStarter) -> Sequence[dict[str, Any] | None]:

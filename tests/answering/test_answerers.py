@@ -1,7 +1,7 @@
 """What every Answerer does. A new one joins by an entry in KINDS."""
 
 import json
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -13,40 +13,63 @@ from batchgen.answering.retries import ATTEMPTS
 from batchgen.engine.settings import Demand
 from batchgen.errors import JobError
 from batchgen.job.file import load_job
-from batchgen.model.language_model import find_model
+from batchgen.model.pinning import pinned_model
 from batchgen.pipeline.answerers import open_answerer
 from batchgen.questions.binding import bind, load_formats
 from batchgen.summary import Summary
 from tests.cluster.support import InProcess, connected
+from tests.support.chat_server import NAME, serving
 from tests.support.jobs import echo, obj
 from tests.support.scripted import Replier
 
-# Each kind's job keys, and what must be in place while it runs.
+
+@contextmanager
+def local(reply):
+    yield {}
+
+
+@contextmanager
+def cluster(reply):
+    with connected(InProcess(), 3):
+        yield {}
+
+
+@contextmanager
+def server(reply):
+    with serving(reply) as scripted:
+        yield {"model": scripted.model()}
+
+
+# Each kind's job keys; what must be in place while it runs, with the keys that only it knows; and its start.
+STARTS_ENGINE = "tests.support.scripted.Replier.__call__"
 KINDS = {
-    "local": ({}, lambda reply: nullcontext()),
-    "cluster": ({"cluster": {"workers": 3}}, lambda reply: connected(InProcess(), 3)),
+    "local": ({}, local, STARTS_ENGINE),
+    "cluster": ({"cluster": {"workers": 3}}, cluster, STARTS_ENGINE),
+    "server": (
+        {"model": {"name": NAME, "server": "http://127.0.0.1:1/v1"}},
+        server,
+        "batchgen.server.client.Client.complete",
+    ),
 }
 
 
 class Asking:
     def __init__(self, project, kind):
         self._project = project
-        self._keys, self._surroundings = KINDS[kind]
+        self._keys, self._surroundings, self.start = KINDS[kind]
         self.summary, self.loads = Summary(), []
 
     def prompts(self, texts, **keys):
         job = load_job(self._project.keys | self._keys | keys)
-        [prompter] = bind(
-            job, find_model(job.model, job.base), load_formats(job), pa.schema({"text": "utf8"})
-        )
+        [prompter] = bind(job, pinned_model(job, None), load_formats(job), pa.schema({"text": "utf8"}))
         return [Prompt(prompter.question.key(text), prompter.question, text) for text in texts]
 
     @contextmanager
     def open(self, count, reply=echo):
         self.engine = Replier(reply)
-        with self._surroundings(reply):
-            job = load_job(self._project.keys | self._keys)
-            model, demand = find_model(job.model, job.base), Demand(count, 256, 0)
+        with self._surroundings(reply) as keys:
+            job = load_job(self._project.keys | self._keys | keys)
+            model, demand = pinned_model(job, None), Demand(count, 256, 0)
             with open_answerer(
                 job, model, demand, self.summary, self.engine, lambda: self.loads.append(1)
             ) as answerer:
@@ -130,7 +153,7 @@ def test_a_later_attempt_finds_its_prefix_in_the_cache(asking):
 def test_it_answers_again_after_a_start_that_failed(asking):
     with asking.open(2) as answerer:
         with (
-            patch.object(Replier, "__call__", side_effect=JobError("no weights")),
+            patch(asking.start, side_effect=JobError("no weights")),
             pytest.raises(JobError, match="no weights"),
         ):
             finished(answerer, asking.prompts(["red"]))
@@ -145,6 +168,7 @@ def test_an_answer_that_runs_out_of_tokens_is_closed_and_marked(asking):
     assert answered.prompt.text.startswith(json.loads(answered.answer.text)["said"])
 
 
+@pytest.mark.parametrize("asking", ["local", "cluster"], indirect=True)  # a job with a server refuses it
 def test_calibration_gets_the_odds_of_each_label(asking):
     [prompt] = asking.prompts(["red"], schema=None, choices=["red", "green"])
     with asking.open(1, lambda prompt: "red") as answerer:

@@ -72,6 +72,10 @@ class JsonFormat(AnswerFormat):
         self.usual_tokens = usual_tokens(keyed)
         self.shortest = (Closed(root.shortest or "", tuple(field.name for field in self.fields)),)
 
+    @property
+    def root(self) -> SchemaNode:
+        return self._root
+
     def describe(self) -> str:
         return describe_schema(self._root)
 
@@ -93,6 +97,14 @@ class JsonFormat(AnswerFormat):
             self.to_columns([text])
         except (ValueError, TypeError, ArithmeticError, pa.ArrowException) as error:
             raise JobError(f"it does not fit its column: {error}") from error
+
+    def check_columns(self, text: str) -> None:
+        """Raises what Arrow does for a valid answer that no column holds, such as a huge integer."""
+        self._columns.arrays([text])
+
+    def spell(self, value: object) -> str:
+        """As the grammar writes it, with all the digits of each `SpelledFloat`."""
+        return _as_written(value)
 
     def replace_fields(self, text: str, fields: str) -> str:
         """A record with other values in some fields. A null leaves out a field that cannot be null."""

@@ -11,7 +11,7 @@ from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.lines import Refusal
 from batchgen.integrations.openai_batch.stopping import TextUntil
 from batchgen.job.spec import Job, QuestionSpec
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.questions.question import Question
 
@@ -27,7 +27,7 @@ _MOST_WARNINGS = 8
 class Questions:
     """A recipe is one line of text that holds all of a request's options, and so can wait on disk."""
 
-    def __init__(self, job: Job, model: LanguageModel) -> None:
+    def __init__(self, job: Job, model: Model) -> None:
         self._job = job
         self._model = model
         self._warned: set[str] = set()

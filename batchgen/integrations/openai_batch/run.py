@@ -130,6 +130,10 @@ def _check_settings(settings: Sequence[str]) -> None:
         key = setting.partition("=")[0]
         if key in ("model", "model.name"):
             raise JobError(f"--set {key}: use --model.")
+        if key == "model.server":
+            raise JobError(
+                f"--set {key}: a batch file runs on batchgen's own engine. Use a job with `messages`."
+            )
         if key.partition(".")[0] not in SETTINGS:
             raise JobError(f"--set {key} does not apply to a batch file. {suggest(key, SETTINGS, 'keys')}")
 

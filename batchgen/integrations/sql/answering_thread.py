@@ -17,7 +17,7 @@ from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.settings import Demand
 from batchgen.integrations.sql.memory import Memory
 from batchgen.job.spec import Job
-from batchgen.model.language_model import LanguageModel
+from batchgen.model.interface import Model
 from batchgen.pipeline.answerers import on_this_machine, open_answerer
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
@@ -60,10 +60,10 @@ class Order:
 
 
 class AnsweringThread:
-    def __init__(self, job: Job, model: LanguageModel, start_engine: EngineStarter) -> None:
+    def __init__(self, job: Job, model: Model, start_engine: EngineStarter) -> None:
         self._summary = Summary()
         self._lifetime = ExitStack()
-        demand = Demand.unplanned(model.config.context_length)
+        demand = Demand.unplanned(model.context_length)
         opened = open_answerer(on_this_machine(job), model, demand, self._summary, start_engine)
         self._answerer = self._lifetime.enter_context(opened)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="batchgen-engine")
@@ -143,7 +143,7 @@ class AnsweringThreads:
         self._start_engine = start_engine
         self._threads: WeakValueDictionary[object, AnsweringThread] = WeakValueDictionary()
 
-    def get(self, job: Job, model: LanguageModel, *, shared: bool) -> AnsweringThread:
+    def get(self, job: Job, model: Model, *, shared: bool) -> AnsweringThread:
         """An answer has the same key under any check, so a job that has one must not share a thread."""
         thread = AnsweringThread(job, model, self._start_engine)
         key = model.identity, model.stamps, job.model, job.engine

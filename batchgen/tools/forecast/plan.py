@@ -17,6 +17,7 @@ from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Result
 from batchgen.tools.forecast import timing
 from batchgen.tools.forecast.advice import hidden_labels, wasted_sharing
+from batchgen.tools.forecast.costs import costs
 from batchgen.tools.forecast.prefixes import Group, survey
 from batchgen.tools.forecast.tokens import count_tokens, example_tokens
 
@@ -72,6 +73,12 @@ class Plan(Result):
     output: str
     state: str
     estimate: timing.Estimate | None = None
+    server: str | None = None
+    """With one, no tokenizer is at hand, and every count of tokens is an estimate."""
+    cost: float | None = None
+    """With `model.price`: a forecast for the pending prompts."""
+    most_cost: float | None = None
+    """The same if every answer uses all of `max_tokens`."""
     labelled: int = 0
     """Prompts that are not needed, since `labels` has the whole answer."""
     example_tokens: int = 0
@@ -118,6 +125,7 @@ def make_plan(
                 predicted = timing.estimate(
                     work, scheduled, left.prompts, left_tokens, planning_seconds, start_engine
                 )
+            cost, most_cost = costs(job.model.price, scheduled.pending(), left_tokens.total, predicted)
         return Plan(
             rows=rows,
             distinct_prompts=found.prompts,
@@ -141,6 +149,9 @@ def make_plan(
             output=work.tables.sink.name,
             state=str(work.state.store.folder),
             estimate=predicted,
+            server=job.model.server,
+            cost=cost,
+            most_cost=most_cost,
             labelled=outcomes["labelled"],
             example_tokens=examples,
             empty=planner.empty,

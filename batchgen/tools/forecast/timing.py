@@ -31,6 +31,8 @@ class Estimate:
     sample_prompts: int
     sample_seconds: float
     kernels: str | None
+    output_tokens: float = 0.0
+    """The mean length of the sample's answers."""
 
 
 @dataclass
@@ -78,13 +80,18 @@ def estimate(
 
     timing = timing if timing.prompts else warm_up
     prompt_tokens = tokens.unique if job.engine.share_prefixes else tokens.total
-    seconds = planning_seconds + _extrapolate(timing, usage.since(before), pending, prompt_tokens, job.engine)
+    used = usage.since(before)
+    if job.model.server:  # it has no steps to count
+        seconds = planning_seconds + timing.seconds * pending / timing.prompts
+    else:
+        seconds = planning_seconds + _extrapolate(timing, used, pending, prompt_tokens, job.engine)
     return Estimate(
         round(seconds, 1),
         round(usage.load_seconds, 1),
         timing.prompts,
         round(timing.seconds, 1),
         usage.kernels,
+        round(used.output_tokens / timing.prompts, 1),
     )
 
 

@@ -1,0 +1,1 @@
+"""The Answerer that asks an OpenAI-compatible chat server."""

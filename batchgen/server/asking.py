@@ -1,0 +1,121 @@
+"""Gets one prompt's reply, in the tightest form that the server takes. It runs on a thread that sends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from batchgen.answering.answerer import Prompt
+from batchgen.errors import BatchgenError, JobError, Unfinished
+from batchgen.job.spec import ModelSpec
+from batchgen.prompts.chat import Message
+from batchgen.server.client import Client, Reply
+from batchgen.server.constraints import Constraint
+from batchgen.server.cuts import CutDetector
+from batchgen.server.failures import Refused, TooLong
+from batchgen.server.pacing import Pacer
+from batchgen.server.requests import Body, Dialect, messages_of
+from batchgen.server.sending import BreaksServer, Sender, prompt_tokens
+
+MOST_BREAKING = 16  # prompts in a row. So many say more about the server than about themselves
+_CONTROL = {"role": "user", "content": "Reply with an empty JSON object."}
+_SHORTEN = "Give the server a longer context, or set `model.context_length` and `on_overflow: truncate`"
+
+
+@dataclass(frozen=True)
+class Replied:
+    reply: Reply  # it has both counts of tokens
+    constraint: Constraint
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """The server answers other prompts, but not this one."""
+
+    reason: str
+
+
+class Asker:
+    """The threads that send share one, and each brings its own client."""
+
+    def __init__(self, spec: ModelSpec, dialect: Dialect, pacer: Pacer) -> None:
+        self._spec = spec
+        self._dialect = dialect
+        self._pacer = pacer
+        self._sender = Sender(spec, pacer)
+        self._cuts = CutDetector()
+        self._breaking = 0
+
+    def ask(self, client: Client, prompt: Prompt) -> Replied | Unanswered:
+        """Raises `Stopped`, or a `BatchgenError` that ends the run."""
+        try:
+            reply, constraint, body = self._negotiate(client, prompt, messages_of(prompt))
+        except TooLong as refusal:
+            if prompt.rejection:  # the reason may be all that did not fit
+                return self.ask(client, replace(prompt, rejection=None))
+            return self._unanswered(client, prompt, refusal)
+        except Refused as refusal:
+            return self._unanswered(client, prompt, refusal)
+        self._breaking, estimate, counted = 0, prompt_tokens(body), reply.prompt_tokens
+        if counted and self._cuts.was_cut(counted, estimate, self._longer(client, body)):
+            return Unanswered(f"the server cut the prompt to {counted:,} tokens, in silence. {_SHORTEN}")
+        return Replied(replace(reply, prompt_tokens=counted or estimate), constraint)
+
+    def _negotiate(
+        self, client: Client, prompt: Prompt, messages: list[Message]
+    ) -> tuple[Reply, Constraint, Body]:
+        """A constraint is given up only when the same prompt is taken without it."""
+        dialect, form = self._dialect, prompt.question.format
+        left, first_refusal = list(dialect.constraints(form)), None
+        while True:
+            body = dialect.body(prompt, messages, left[0])
+            control = dialect.with_budget(body | {"messages": [_CONTROL]}, 16)
+            try:
+                reply = self._sender.send(client, body, control)
+            except (TooLong, BreaksServer):
+                raise
+            except Refused as refusal:
+                if dialect.learn(prompt, body, refusal):
+                    continue
+                if len(left) == 1:
+                    raise
+                left, first_refusal = left[1:], first_refusal or refusal
+            else:
+                dialect.keep(form, left[0], first_refusal)
+                return reply, left[0], body
+
+    def _unanswered(self, client: Client, prompt: Prompt, refusal: Refused) -> Unanswered:
+        """The row gets an error only if the server takes the same request without the row's text."""
+        server = self._spec.server
+        if isinstance(refusal, BreaksServer):
+            self._breaking += 1
+            if self._breaking >= MOST_BREAKING:
+                raise Unfinished(
+                    f"The server at {server} failed on {MOST_BREAKING} prompts in a row ({refusal}). "
+                    "Finished answers are saved: run again to go on."
+                )
+            return Unanswered(f"the server fails on this prompt ({refusal})")
+        is_long = isinstance(refusal, TooLong)
+        try:
+            if not (is_long and self._pacer.has_succeeded):
+                self._negotiate(client, prompt, [*prompt.question.preamble.messages(), _CONTROL])
+        except Refused as general:
+            kind = BatchgenError if self._pacer.has_succeeded else JobError
+            advice = " Lower `max_tokens`, or shorten `system` and `examples`." * isinstance(general, TooLong)
+            raise kind(
+                f"The server at {server} refuses this job's requests for `{self._spec.name}`, whatever the "
+                f"row: {general}.{advice}"
+            ) from None
+        if is_long:
+            return Unanswered(f"the prompt is too long for the server ({refusal}). {_SHORTEN}")
+        return Unanswered(f"the server refuses this prompt ({refusal})")
+
+    def _longer(self, client: Client, body: Body) -> Callable[[], int | None]:
+        def count() -> int | None:
+            *earlier, last = body["messages"]
+            messages = [*earlier, {**last, "content": last["content"] + CutDetector.ADDED_WORDS}]
+            try:
+                longer = self._dialect.with_budget(body | {"messages": messages}, 1)
+                return self._sender.send(client, longer).prompt_tokens
+            except Refused:  # so it is not a server that cuts
+                return None
+
+        return count
