@@ -1,5 +1,6 @@
 """Gives a job's prompters its `labels`: each row's own, and its nearest labelled rows as examples."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,22 +9,25 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.errors import JobError
-from batchgen.gold.columns import gold_columns
-from batchgen.gold.fields import answer_fields
+from batchgen.gold.columns import GoldColumn, gold_columns
+from batchgen.gold.fields import AnswerField, answer_fields
 from batchgen.io.columns import match_name
+from batchgen.io.sinks.writers import TRIAL, tagged
 from batchgen.io.sources.opening import open_source, source_stamp
 from batchgen.io.sources.source import ArrowSource, Source
 from batchgen.io.specs import InputSpec
 from batchgen.job.locations import Locations, labels_input
 from batchgen.job.spec import Job, LabelsSpec
 from batchgen.learning.embedder import Embedder
-from batchgen.learning.label_table import LabelledRow, LabelReader, identity
+from batchgen.learning.label_table import LabelledRow, LabelReader, identity, label_files
 from batchgen.learning.nearest import Search
 from batchgen.prompts.cells import rows_of, to_text
 from batchgen.prompts.frames import read_frame
 from batchgen.prompts.template import find_column
 from batchgen.questions.checks import Row
 from batchgen.questions.prompter import Label, Prompter, Turns, Wording
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -112,18 +116,20 @@ def with_labels(
         source = _open(job, spec, scratch)
         names = source.schema.names
         found = gold_columns(answer_fields(job), names, spec.prefix)
-        if not any(found.values()):
+        if names and not any(found.values()):  # an empty file has no labels yet
             wanted = ", ".join(f"`{spec.prefix}{field.name}`" for field in list(found)[:8])
             raise JobError(
                 f"it has no column of labels, such as {wanted}. Its columns are: {', '.join(names[:40])}. "
                 "Rename one, or set `labels.prefix`."
             )
+        in_input = isinstance(spec.input, InputSpec) and spec.input == job.input
+        _warn_of_unread(source, found, spec.prefix)
         labelled = []
         for each in prompters:
             gold = [column for field, column in found.items() if column and field.question == each.name]
             matched = _matched(job, each.wording, names, schema, has_key=table is not None) if gold else []
             reader = LabelReader(
-                spec, source, each.question.format, gold, pa.schema(map(schema.field, matched))
+                spec, source, each.question.format, gold, pa.schema(map(schema.field, matched)), in_input
             )
             rows = LabelledRows(
                 reader.read() if gold else {}, matched, each.wording, spec.nearest, table, embedder
@@ -143,13 +149,21 @@ def labels_stamp(job: Job) -> str | None:
         return None
     spec = labels_input(job, job.labels.input)
     with job.blame("labels"):
-        return source_stamp(spec, base=job.base, params=job.params)
+        _refuse_output(job, spec)
+        return source_stamp(spec, base=job.base, params=job.params, exclude=_outputs(job))
 
 
 def _open(job: Job, spec: LabelsSpec, scratch: Path) -> Source:
     if not isinstance(spec.input, InputSpec):
         return ArrowSource(read_frame(spec.input).table)
     place = labels_input(job, spec.input)
+    _refuse_output(job, place)
+    return open_source(
+        place, base=job.base, params=job.params, scratch=scratch, limit=None, exclude=_outputs(job)
+    )
+
+
+def _refuse_output(job: Job, place: InputSpec) -> None:
     if job.input and job.output and (output := Locations.of(job).output).mode != "merge":
         files = [
             (job.base / Path(each.path or each.database or "").expanduser()).resolve()
@@ -159,7 +173,26 @@ def _open(job: Job, spec: LabelsSpec, scratch: Path) -> Source:
             raise JobError(
                 "they are in the job's output, which the run would replace. Copy it, and name the copy."
             )
-    return open_source(place, base=job.base, params=job.params, scratch=scratch, limit=None)
+
+
+def _outputs(job: Job) -> list[Path]:
+    """What a folder or a glob of labels must not take in: the job would be learning from its own answers."""
+    path = Locations.of(job).output.path if job.input and job.output else None
+    return [job.base / Path(each).expanduser() for each in (path, tagged(path, TRIAL))] if path else []
+
+
+def _warn_of_unread(source: Source, found: Mapping[AnswerField, GoldColumn | None], prefix: str) -> None:
+    read = {column.name for column in found.values() if column}
+    for file, table in label_files(source):
+        if table.schema.names and read.isdisjoint(table.schema.names):
+            log.warning(
+                "labels: %s has no column of labels, such as `%s`, so it is passed over.", file, min(read)
+            )
+    strays = [
+        n for n in source.schema.names if prefix and n.lower().startswith(prefix.lower()) and n not in read
+    ]
+    if strays and (lacking := [field.name for field, column in found.items() if not column]):
+        log.warning("labels: `%s` is no field's column, and the field `%s` has none.", strays[0], lacking[0])
 
 
 def _matched(

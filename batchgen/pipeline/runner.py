@@ -7,6 +7,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from batchgen.io.sinks.sink import Sink
+from batchgen.io.sinks.writers import TRIAL
 from batchgen.job.spec import Job
 from batchgen.learning.merging import LABEL
 from batchgen.pipeline.answerers import check_answerer
@@ -16,7 +17,7 @@ from batchgen.pipeline.history import History, now
 from batchgen.pipeline.planner import Planner, Schedule
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.state import State
-from batchgen.pipeline.tables import TRIAL, Tables
+from batchgen.pipeline.tables import Tables
 from batchgen.pipeline.workspace import open_workspace
 from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Summary

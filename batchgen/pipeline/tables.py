@@ -9,14 +9,13 @@ from batchgen.errors import JobError
 from batchgen.io.sinks.memory_sink import MemorySink
 from batchgen.io.sinks.opening import open_sink
 from batchgen.io.sinks.sink import Sink
+from batchgen.io.sinks.writers import TRIAL
 from batchgen.io.sources.opening import open_source, source_stamp
 from batchgen.io.sources.source import ArrowSource, Source
 from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
 from batchgen.pipeline.assembly import Assembly
 from batchgen.questions.binding import load_formats
-
-TRIAL = "limit"  # names the output of a `--limit` run that must not replace a full one
 
 
 class MemoryTables:

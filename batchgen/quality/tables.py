@@ -18,6 +18,7 @@ from batchgen.io.batches import gathered
 from batchgen.io.columns import match_name
 from batchgen.io.duck import Session
 from batchgen.io.formats import format_of
+from batchgen.io.sinks.text_writers import ESCAPED_FORMULA
 from batchgen.io.sources.opening import open_source
 from batchgen.io.sources.source import Source
 from batchgen.io.specs import InputSpec
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 # Keys that do not change an answer.
 _INCIDENTAL = {"input", "output", "state", "engine", "cluster", "max_error_rate", "key", "keep"}
-_ESCAPED_FORMULA = r"^'([\t\r]|\s*[=+\-@＝＋－＠])"
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Table:
                 present = pa.types.is_struct(values.type) and step in values.type.names
                 values = pc.struct_field(values, [step]) if present else pa.nulls(len(values))
             if self._escaped and is_text(values.type):
-                values = pc.replace_substring_regex(values, _ESCAPED_FORMULA, r"\1")
+                values = pc.replace_substring_regex(values, ESCAPED_FORMULA.pattern, r"\1")
             return values
 
         return read

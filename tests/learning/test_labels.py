@@ -238,6 +238,102 @@ def test_a_job_in_sql_and_on_a_cluster_has_them_too(project, monkeypatch):
     )
 
 
+def folder_of(project, **files):
+    (project.folder / "labels").mkdir()
+    for name, text in files.items():
+        (project.folder / "labels" / f"{name}.csv").write_text(text)
+    return project.job(labels="labels/")
+
+
+def test_each_file_of_a_folder_labels_only_the_fields_that_it_has(project, caplog):
+    folder_of(
+        project.rows(["a", "b", "c", "d"]).job(schema=VENUE),
+        copy="text,_status,gold_near\nc,ok,\n",
+        empty="",
+        fixed="gold_kind,text\ncoffee shop,a\n",
+        notes="text,kind\nd,coffee shop\n",
+        old="text,gold_kind,gold_near\nb,pub,\n",
+    ).run(venue)
+    assert cells(project, "kind", "near") == [("coffee shop", "mill"), ("pub", None), *[("pub", "mill")] * 2]
+    assert "notes.csv has no column of labels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("text,gold_kind\nb,inn\n", r"row 1 of labels/b\.csv: "),
+        ("text,gold_kind\nb,pub\na,coffee shop\n", r"row 1 of labels/a\.csv and row 2 of labels/b\.csv are"),
+        ("id,gold_kind\n0,pub\n", r"labels/b\.csv has no column `text`"),
+    ],
+)
+def test_a_fault_in_a_folder_names_its_file(project, second, message):
+    folder_of(project.rows(["a"]).job(schema=VENUE, key="id"), a="text,gold_kind\na,pub\n", b=second)
+    with pytest.raises(JobError, match=message):
+        project.run(venue)
+
+
+def test_a_folder_of_labels_passes_over_the_jobs_own_output(project):
+    folder_of(project.rows(["a", "b"]), fixed="text,said\na,moss\n")
+    project.job(labels={"input": "labels/", "prefix": ""}, output="labels/answers.csv").run()
+    project.run(limit=1)
+    assert project.job(system="Other.").run().by_label == 1
+
+
+@pytest.mark.parametrize("text", ["", "text,gold_said\n"])
+def test_an_empty_file_has_no_labels(project, text):
+    label(project.rows(["a"]), text).run()
+    assert cells(project, "said", "_source") == [("a", "model")]
+
+
+def test_a_misspelt_column_of_labels_is_pointed_out(project, caplog):
+    label(project.rows(["a"]).job(schema=VENUE), "text,gold_kind,gold_saets\na,pub,3\n").run(venue)
+    assert "`gold_saets` is no field's column" in caplog.text
+
+
+@pytest.mark.parametrize("status", ["_status", "note"])
+def test_a_copy_of_a_csv_output_matches_text_that_looks_like_a_formula(project, status):
+    project.rows(["@shop thanks", "- late"]).job(output="out/answers.csv").run()
+    header, *lines = (project.folder / "out/answers.csv").read_text().replace("_status", status).splitlines()
+    assert "'@shop" in lines[0]
+    label(project, "\n".join([f"{header},gold_said", *(f"{line},moss" for line in lines)]))
+    project.job(output="out/answers.parquet").run()
+    assert project.column("said") == ["moss", "moss"]
+
+
+def test_the_inputs_own_unlabelled_rows_go_to_the_model(project):
+    project.rows(["a", "b", "c"], gold_near=["inn", None, "null"]).job(schema=VENUE, labels="in.parquet")
+    project.run(venue)
+    assert cells(project, "near", "_source") == [("inn", "label"), ("mill", "model"), (None, "label")]
+
+
+def test_skip_null_passes_over_empty_text(project):
+    project.rows(["a", "b", "c"], gold_said=["moss", "", " "])
+    project.job(labels={"input": "in.parquet", "skip_null": True}).run()
+    assert project.column("said") == ["moss", "b", "c"]
+
+
+@pytest.mark.parametrize("prefix", ["", "llm_"])
+def test_a_value_typed_into_a_failed_row_of_an_output_is_a_label(project, prefix):
+    text = "text,llm_near,_status,_filled\na,inn,error,\nb,,error,\nc,,ok,\n"
+    text += 'd,mi,truncated,"[""llm_near""]"\ne,\'=inn,ok,\n'
+    label(project.rows(list("abcde")).job(schema=VENUE, prefix="llm_"), text, prefix=prefix).run(venue)
+    assert project.column("llm_near") == ["inn", "mill", None, "mill", "=inn"]
+
+
+def test_one_failed_question_in_a_csv_output_leaves_the_others_labels(project):
+    questions = {name: {"prompt": name, "choices": ["yes", "no"]} for name in ("big", "old")}
+    project.rows(["a"]).job(schema=None, questions=questions)
+    big, old = '"{""result"": ""yes"", ""_status"": ""ok""}"', '"{""result"": null, ""_status"": ""error""}"'
+    label(project, f"text,big,old,_status\na,{big},{old},error\n", prefix="").run(lambda prompt: "no")
+    assert [each["result"] for each in cells(project, "big", "old")[0]] == ["yes", "no"]
+
+
+def test_a_blank_row_labels_a_record_that_may_be_null(project):
+    project.rows(["a"]).job(schema=VENUE | {"type": ["object", "null"]})
+    label(project, "text,gold_kind,gold_near,gold_seats\na,,,\n").run(venue)
+    assert cells(project, "kind", "_status", "_source") == [(None, "ok", "label")]
+
+
 def test_preview_says_which_rows_have_labels(project, cli):
     label(project.rows(["red"]), "text,gold_said\nred,moss\n")
     [row] = cli("preview", project.file, "--json").json["rows"]

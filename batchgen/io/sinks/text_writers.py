@@ -18,6 +18,7 @@ from batchgen.io.specs import OutputSpec
 
 # A spreadsheet runs a cell that starts with one of these, also after spaces and in their full-width forms.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+ESCAPED_FORMULA = re.compile(f"^'({_FORMULA.pattern})")  # its group is the cell's own start
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 # Semicolons and tabs are quoted too, because a spreadsheet in another locale splits cells on them.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')

@@ -21,6 +21,8 @@ METADATA_KEY = b"batchgen"
 GROUP_ROWS = 122_880
 GROUP_BYTES = 32 << 20
 
+TRIAL = "limit"  # names the output of a `--limit` run that must not replace a full one
+
 
 def output_format(spec: OutputSpec, name: str) -> OutputFormat:
     found = spec.format or format_of(name)

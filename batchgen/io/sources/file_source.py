@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,6 +92,15 @@ class FileSource:
                     yield self._widen(batch, schema, index, done)
                     done += batch.num_rows
             left = None if left is None else left - done
+
+    def each_file(self) -> Iterator[tuple[str, Source]]:
+        """Each file's name, and its rows with only the columns that it has."""
+        for index, part in enumerate(self._parts):
+            own = copy(self)
+            own._parts = [part]
+            own._from_path = {name: values.slice(index, 1) for name, values in self._from_path.items()}
+            own.schema = pa.schema(f for f in self.schema if f.name in part.names or f.name in own._from_path)
+            yield part.file.shown, own
 
     def _check_casts(self) -> None:
         """A value that does not fit its column's type must not wait for the output to be written."""
