@@ -1,6 +1,7 @@
 """The table that a job reads and the one that it writes: those that its keys name, or two in memory."""
 
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +17,17 @@ from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
 from batchgen.pipeline.assembly import Assembly
 from batchgen.questions.binding import load_formats
+
+
+class WholeTable:
+    """A table past its `--limit`. It is opened only if it is read."""
+
+    def __init__(self, tables: "Tables") -> None:
+        self.schema = tables.source.schema
+        self._open = cache(tables.beyond_limit)
+
+    def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return self._open().batches(columns)
 
 
 class MemoryTables:

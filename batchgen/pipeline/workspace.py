@@ -20,7 +20,7 @@ from batchgen.pipeline.calibration import calibrated, store_priors
 from batchgen.pipeline.planner import Planner, Schedule
 from batchgen.pipeline.progress import Progress
 from batchgen.pipeline.state import State
-from batchgen.pipeline.tables import JobTables, Tables
+from batchgen.pipeline.tables import JobTables, Tables, WholeTable
 from batchgen.prompts.ordering import MOST_CELLS
 from batchgen.questions.binding import advice, bind, runs_user_code
 from batchgen.questions.field_orders import FieldOrders
@@ -48,7 +48,7 @@ class Workspace:
         table = self.tables.source.schema
         prompters = bind(self.job, self.state.model, self.tables.formats, table, self._orders)
         return with_labels(
-            self.job, prompters, table, self.tables.source, self.state.scratch, self.state.embedder
+            self.job, prompters, table, WholeTable(self.tables), self.state.scratch, self.state.embedder
         )
 
     def stamp(self) -> str | None:

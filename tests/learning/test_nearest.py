@@ -72,6 +72,14 @@ def test_a_row_is_never_its_own_example(project, embedder):
     assert shown(project.engine) == {"red fox": ["heron", "red fox den"]}
 
 
+def test_a_limited_run_shows_the_examples_that_a_full_one_will(project, embedder):
+    project.rows([*ROWS, "red fox", "blue heron"]).job(key="id")
+    (project.folder / "labels.csv").write_text("id,gold_said\n2,1\n3,3\n")
+    project.run(limit=1)
+    assert shown(project.engine) == {"a red fox": ["blue heron", "red fox"]}
+    assert project.run().generated == 1
+
+
 def test_only_whole_answers_are_examples(project, embedder):
     project.job(schema=obj(said={"type": "string"}, seats={"type": "integer"}))
     with pytest.raises(JobError, match="nearest.*every field"):
