@@ -334,6 +334,17 @@ def test_a_blank_row_labels_a_record_that_may_be_null(project):
     assert cells(project, "kind", "_status", "_source") == [(None, "ok", "label")]
 
 
+def test_sql_matches_labels_in_its_arguments_types(project, monkeypatch):
+    label(project.job(prompt="{{ n }} {{ paid }}"), "n,paid,gold_said\n1,true,moss\n")
+    monkeypatch.setattr(registration, "_threads", AnsweringThreads(Replier(echo)))
+    with duckdb.connect() as con:
+        batchgen.register(con, "f", project.file, args=["n", "paid"])
+        assert con.execute("SELECT f(1::DOUBLE, true).said, f('1', 'true').said").fetchone() == (
+            "moss",
+            "moss",
+        )
+
+
 def test_preview_says_which_rows_have_labels(project, cli):
     label(project.rows(["red"]), "text,gold_said\nred,moss\n")
     [row] = cli("preview", project.file, "--json").json["rows"]

@@ -2,7 +2,9 @@
 
 import logging
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,11 +13,13 @@ from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import argument_names, read_rows
 from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot
+from batchgen.io.duck_types import in_utc
 from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.learning.labels import with_labels
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
 from batchgen.questions.binding import advice, bind, load_formats, runs_user_code
+from batchgen.questions.prompter import Prompter
 from batchgen.store.answers import StoredAnswer, as_batch
 
 log = logging.getLogger(__name__)
@@ -43,7 +47,10 @@ class JobFunction:
             scratch, store = Path(self._scratch.name), self.lookup.store
             embedder = Embedder(job, store, None if store else scratch)
             prompters = with_labels(job, prompters, table, None, scratch, embedder)
+            self._with_labels = partial(with_labels, job, table=None, scratch=scratch, embedder=embedder)
         self._prompters = self.lookup.calibrated(prompters)
+        self._by_types = {tuple(table.types): self._prompters} if job.labels else {}
+        self._lock = threading.Lock()
         used = {column for prompter in self._prompters for column in prompter.wording.columns}
         if unused := [argument for argument in self.arguments if argument not in used]:
             raise JobError(
@@ -56,10 +63,11 @@ class JobFunction:
     def __call__(self, *columns: pa.ChunkedArray) -> pa.Array:
         rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
         labels: list[str | None] = []
+        prompters = self._for_types(tuple(in_utc(column.type) for column in columns))
 
         def slots() -> Iterator[Slot | StoredAnswer]:
-            for row, *prompts in zip(rows, *(each.prompts(rows) for each in self._prompters), strict=True):
-                for prompter, (outcome, label) in zip(self._prompters, prompts, strict=True):
+            for row, *prompts in zip(rows, *(each.prompts(rows) for each in prompters), strict=True):
+                for prompter, (outcome, label) in zip(prompters, prompts, strict=True):
                     labels.append(label)
                     yield as_slot(prompter, row, outcome)
 
@@ -73,3 +81,13 @@ class JobFunction:
             fields=list(self.type),
             mask=pa.array([all(cell is None for cell in row.values()) for row in rows], pa.bool_()),
         )
+
+    def _for_types(self, types: tuple[pa.DataType, ...]) -> list[Prompter]:
+        """Labels are matched in the types of the arguments, as a run matches them in those of its input."""
+        if not self._by_types:
+            return self._prompters
+        with self._lock:
+            if types not in self._by_types:
+                schema = pa.schema(zip(self.arguments, types, strict=True))
+                self._by_types[types] = self._with_labels(self._prompters, schema)
+            return self._by_types[types]
