@@ -23,7 +23,7 @@ from batchgen.text.encoding import encoding_of, is_plain
 
 _BLOCK = 1 << 16
 _UNPACKING = (EOFError, NotImplementedError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
-_FAILURES = (OSError, UnicodeError, pa.ArrowException, *_UNPACKING)
+_FAILURES = (OSError, OverflowError, UnicodeError, pa.ArrowException, *_UNPACKING)
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,21 @@ def find_header(grid: Iterable[Sequence[str]]) -> int:
     rows: list[_Row] = []
     for above, cells in islice(filled, _SAMPLE_LINES):
         rows.append(_Row(above, cells, bool(rows) and rows[-1].above < above - 1))
-    return rows[_header_index(rows)].above if rows else 0
+    return rows[_sheet_header_index(rows)].above if rows else 0
+
+
+def _sheet_header_index(rows: Sequence[_Row]) -> int:
+    """A sheet's rows all have one length, so remarks beside the table must be told from its columns."""
+    strict, lenient = _header_index(rows), _header_index(rows, sparse=0.5)
+    words = len(" ".join(rows[0].cells).split())
+    if strict > 1 and not lenient and words <= 2 and not any(row.after_blank for row in rows[: strict + 1]):
+        return 0  # one column, with a remark beside one of its rows
+    if strict or lenient:
+        return strict or lenient
+    # A title and a blank row, above a table that has values in one column only.
+    is_apart = [row.after_blank for row in rows[1:3]] == [True, False]
+    is_title = is_apart and len(rows[0].filled) == 1 and words > 1 and _are_names(rows[1].cells)
+    return int(is_title and all(len(name.split()) <= 2 for name in rows[1].cells))
 
 
 def _sample(lines: Iterator[str]) -> list[str]:
@@ -124,10 +138,15 @@ def _rows(layout: CsvLayout, sample: Sequence[str]) -> Iterator[_Row]:
             above, after_blank = reader.line_num, is_blank(cells)
 
 
-def _header_index(rows: Sequence[_Row]) -> int:
-    """The first row, unless it is clearly a title or a note and a later one clearly names the columns."""
+def _header_index(rows: Sequence[_Row], sparse: float = 0) -> int:
+    """The first row, unless it is clearly a title or a note and a later one clearly names the columns.
+
+    A column with values in no more than the share `sparse` of the rows may lack a name.
+    """
     [(width, _)] = Counter(len(row.cells) for row in reversed(rows)).most_common(1)
-    used = set[int]().union(*(row.filled for row in rows[len(rows) // 2 :]))
+    later = rows[len(rows) // 2 :]
+    counts = Counter(column for row in later for column in row.filled)
+    used = {column for column, count in counts.items() if count > sparse * len(later)}
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         above, below = rows[:index], rows[index + 1 :]
         # The first column may have no name, as in a file from pandas.

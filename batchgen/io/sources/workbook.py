@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from decimal import Decimal
 from io import BytesIO
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from xml.etree.ElementTree import iterparse
 
@@ -44,11 +45,18 @@ def read_workbook(file: InputFile, spec: InputSpec, scratch: Path, limit: int | 
     with file.stream() as stream:
         content = BytesIO(stream.read())
     try:
-        sheet = _choose_sheet(CalamineWorkbook.from_filelike(content), spec.sheet, file.name)
+        book = CalamineWorkbook.from_filelike(content)
+        sheet = _choose_sheet(book, spec.sheet, file.name)
     except PasswordError as error:
         raise JobError(f"{file.name} is protected by a password. Save a copy without one.") from error
     except CalamineError as error:
         raise file.failure(error, "a workbook") from error
+    if _lacks_results(book, sheet, content):
+        log.warning(
+            "%s, sheet %r, has formulas that may never have been calculated, which read as NULL or 0."
+            " Open it in a spreadsheet program and save it.",
+            *(file.name, sheet.name),
+        )
     table = CellRows(spec, lambda row: f"{file.name}, sheet {sheet.name!r}, row {row}")
     merges = _merges(sheet, content)
     first = (spec.skip or 0) + 1
@@ -58,7 +66,7 @@ def read_workbook(file: InputFile, spec: InputSpec, scratch: Path, limit: int | 
         first = max((merge.rows[-1] for merge in merges if merge.rows[0] == first), default=first)
         if first > sheet.start[0] + 1:
             log.warning(TITLE_PASSED, table.where(first))
-    rows = islice(_filled(_rows(sheet), merges), first - 1, None)
+    rows = _filled(_rows(sheet), merges, first)
     return table.park((row for row in rows if not is_blank(row[1])), scratch, limit)
 
 
@@ -91,7 +99,8 @@ def _choose_sheet(book: CalamineWorkbook, wanted: str | int | None, file: str) -
     if first is not None and (others := [sheet.name for sheet in filled]):
         raise JobError(
             f"{file} has several sheets with data: {', '.join([first.name, *others])}."
-            f" Choose one with `sheet`, as in `{{path: {Path(file).name}, sheet: {first.name}}}`."
+            f" Choose one with `sheet`, as in `{{path: {Path(file).name}, sheet: {first.name}}}`,"
+            " or hide the others."
         )
     return book.get_sheet_by_index(0) if first is None else first
 
@@ -105,7 +114,8 @@ def _shown(value: object) -> str:
         return str(value).upper()
     if isinstance(value, float):
         # A spreadsheet shows 15 digits, so that 0.1 + 0.2 is 0.3.
-        return str(int(value)) if value.is_integer() and abs(value) < 1e21 else f"{value:.15g}"
+        digits = repr(value or 0.0).removesuffix(".0") if value.is_integer() else f"{value:.15g}"
+        return format(Decimal(digits), "f") if "e" in digits and 1e-20 < abs(value) < 1e21 else digits
     if isinstance(value, timedelta):
         minutes, seconds = divmod(abs(value), timedelta(minutes=1))
         clock = time(second=seconds.seconds, microsecond=seconds.microseconds)
@@ -115,11 +125,24 @@ def _shown(value: object) -> str:
     return str(value)
 
 
-def _filled(rows: Iterable[Row], merges: Iterable[_Merge]) -> Iterator[Row]:
-    """Gives a merged cell's value to each row and column that it covers."""
+def _lacks_results(book: CalamineWorkbook, sheet: CalamineSheet, content: BytesIO) -> bool:
+    """openpyxl and XlsxWriter calculate nothing, and ask Excel to. Both number their sheets in order."""
+    names = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    with suppress(zipfile.BadZipFile, KeyError, ValueError), zipfile.ZipFile(content) as archive:
+        if b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml"):
+            with archive.open(f"xl/worksheets/sheet{names.index(sheet.name) + 1}.xml") as xml:
+                blocks = chain([b""], iter(lambda: xml.read(1 << 20), b""))
+                return any(b"</f>" in before[-3:] + block for before, block in pairwise(blocks))
+    return False
+
+
+def _filled(rows: Iterable[Row], merges: Iterable[_Merge], first: int) -> Iterator[Row]:
+    """The rows from `first` on, with a merged cell's value in each row and column that it covers."""
     coming = sorted(merges, key=lambda merge: -merge.rows[0])
     current: list[tuple[_Merge, str]] = []
+    above: list[str] = []
     for number, cells in rows:
+        is_covered = bool(current) and is_blank(cells)
         while coming and coming[-1].rows[0] == number:
             if (merge := coming.pop()).columns[0] in range(len(cells)):
                 current.append((merge, cells[merge.columns[0]]))
@@ -127,7 +150,9 @@ def _filled(rows: Iterable[Row], merges: Iterable[_Merge]) -> Iterator[Row]:
         for merge, value in current:
             covered = slice(merge.columns.start, merge.columns.stop)
             cells[covered] = [value] * len(cells[covered])
-        yield number, cells
+        # Where every cell is merged with the one above it, the two rows show as one.
+        if number >= first and not (is_covered and cells == above):
+            yield number, (above := cells)
 
 
 def _merges(sheet: CalamineSheet, content: BytesIO) -> list[_Merge]:

@@ -3,6 +3,7 @@ from datetime import date, datetime, time, timedelta
 from pathlib import Path
 
 import openpyxl
+import pandas as pd
 import pytest
 
 from batchgen.errors import JobError
@@ -37,6 +38,10 @@ SAME = {
     "export details": ([["Exported:", date(2024, 3, 2)], [], *GRID], []),
     "away from the corner": ([[], [], *([None, None, *row] for row in GRID)], []),
     "title left of the table": ([["Pub reviews"], *([None, None, *row] for row in GRID)], []),
+    "each row merged with the next": (
+        [GRID[0], [], GRID[1], [], GRID[2], []],
+        [f"{column}{row}:{column}{row + 1}" for column in "ABC" for row in (1, 3, 5)],
+    ),
     "blank rows": ([GRID[0], [], GRID[1], [" "], GRID[2], [], [""]], []),
     "two rows of names": ([["id", "Review"], [None, "text", "day"], *GRID[1:]], ["A1:A2", "B1:C1"]),
 }
@@ -61,12 +66,51 @@ def test_cells_are_the_text_that_the_sheet_shows(tmp_path):
         "12345678901": 12345678901,
         "0.3": 0.1 + 0.2,
         "-2.5": -2.5,
+        "0.00005": 0.00005,
+        "1234567890123450000": 1.23456789012345e18,
         "TRUE": True,
         "2024-03-01 09:30:00": datetime(2024, 3, 1, 9, 30),
         "09:30:00.25": time(9, 30, 0, 250_000),
         "36:05:07": timedelta(hours=36, minutes=5, seconds=7),
     }
     assert [row["x"] for row in load(tmp_path, [["x"], *([cell] for cell in cells.values())])] == list(cells)
+
+
+def test_a_remark_beside_the_table_does_not_hide_its_header(tmp_path):
+    rows = load(tmp_path, [["Pub reviews"], ["id", "text"], [1, "a"], [2, "b"], [3, "c", None, "check"]])
+    assert [(row["text"], row["column_4"]) for row in rows] == [("a", None), ("b", None), ("c", "check")]
+
+
+@pytest.mark.parametrize(
+    "grid",
+    [
+        [["text"], ["good food"], ["bad food"], ["fine food", "check this"], ["meh"]],
+        [["Pub reviews"], [], ["text"], ["good food"], ["bad food"], ["fine food"], ["meh"]],
+        [["Pub reviews"], [], ["text", "gold_mood"], ["good food"], ["bad food"], ["fine food"], ["meh"]],
+        [["text"], [], ["good food"], ["bad food"], ["fine food"], ["meh"]],
+    ],
+)
+def test_a_table_with_one_full_column_keeps_every_row(tmp_path, grid):
+    assert [row["text"] for row in load(tmp_path, grid)] == ["good food", "bad food", "fine food", "meh"]
+
+
+def test_a_duration_beyond_any_clock_is_an_error_that_names_the_file(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.cell(1, 1, 1e15).number_format = "[h]:mm"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(JobError, match="Cannot read .*a.xlsx"):
+        read(tmp_path, "a.xlsx")
+
+
+@pytest.mark.parametrize("engine", ["openpyxl", "xlsxwriter"])
+def test_formulas_that_were_never_calculated_are_pointed_out(tmp_path, caplog, engine):
+    with pd.ExcelWriter(tmp_path / "a.xlsx", engine=engine) as book:
+        for sheet, text in [("Plain", "fine"), ("Formulas", "=1+1")]:
+            pd.DataFrame({"id": [1], "text": [text]}).to_excel(book, sheet_name=sheet, index=False)
+    read(tmp_path, {"path": "a.xlsx", "sheet": "Plain"})
+    assert not caplog.text
+    read(tmp_path, {"path": "a.xlsx", "sheet": "Formulas"})
+    assert "sheet 'Formulas', has formulas that may never have been calculated" in caplog.text
 
 
 def test_a_merged_cell_belongs_to_every_row_beside_it(tmp_path):
