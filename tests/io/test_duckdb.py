@@ -304,3 +304,15 @@ def test_a_new_file_has_the_oldest_format_that_holds_its_types(tmp_path, sql):
         assert sql(query)[0][0]["storage_version"].startswith(version)
     with pytest.raises(JobError, match="'v' is VARIANT, which the older format"):
         sink(tmp_path, {"database": "old.duckdb", "table": "u"}).check(variant.schema)
+
+
+def test_an_enums_label_is_not_taken_for_a_type(tmp_path, sql):
+    arms = read(tmp_path, {"query": "SELECT 'VARIANT'::ENUM('CONTROL', 'VARIANT') AS arm"})
+    publish(tmp_path, {"database": "shop.duckdb", "table": "arms"}, arms)
+    assert sql("FROM arms") == [("VARIANT",)]
+
+
+def test_a_table_that_only_refers_to_itself_can_be_replaced(tmp_path, sql):
+    sql("CREATE TABLE posts (id INT PRIMARY KEY, parent INT REFERENCES posts (id))")
+    publish(tmp_path, {"database": "shop.duckdb", "table": "posts"}, pa.table({"id": [1]}))
+    assert sql("FROM posts") == [(1,)]

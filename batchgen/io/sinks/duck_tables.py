@@ -19,14 +19,14 @@ _INTEGERS = {
 
 def oldest_format(types: list[str]) -> str:
     """The storage version that the most programs can open."""
-    return next((each for each, word in _FORMATS.items() if re.search(word, " ".join(types))), _OLDEST_FORMAT)
+    return next((each for each, word in _FORMATS.items() if _mentions(word, " ".join(types))), _OLDEST_FORMAT)
 
 
 def check_format(db: Session, types: dict[str, str], name: str) -> None:
     [(tags,)] = db.run("SELECT tags FROM duckdb_databases() WHERE database_name = current_database()")
     for column, type_ in types.items():
         # The other late types are stored as older ones.
-        if re.search(r"\b(VARIANT\b|TUPLE\()", type_) and tags.get("storage_version", "v9") < oldest_format(
+        if _mentions(r"\b(VARIANT\b|TUPLE\()", type_) and tags.get("storage_version", "v9") < oldest_format(
             [type_]
         ):
             raise JobError(
@@ -36,7 +36,8 @@ def check_format(db: Session, types: dict[str, str], name: str) -> None:
 
 
 def check_replace(db: Session, table: str, name: str) -> None:
-    if referring := _referring(db, table):
+    own = ".".join(map(identifier, split_table(table))).lower()
+    if referring := [each for each in _referring(db, table) if each.lower() != own]:
         raise JobError(
             f"A foreign key of {referring[0]} refers to {name}, so it cannot be replaced. Name another table."
         )
@@ -50,12 +51,17 @@ def check_merge(db: Session, table: str, types: dict[str, str], key: str, name: 
     indexed = {word.lower() for _, columns in _indexes(db, table) for word in columns}
     for column, type_ in types.items() if referring else ():
         if column != key and (
-            column.lower() in indexed or re.search(r"\]|\b(MAP|VARIANT|GEOMETRY)\b", type_)
+            column.lower() in indexed or _mentions(r"\]|\b(MAP|VARIANT|GEOMETRY)\b", type_)
         ):
             raise JobError(
                 f"A foreign key of {referring[0]} refers to {name}, so DuckDB cannot update its column"
                 f" {column!r}. Write to a table of its own, and join that on the key."
             )
+
+
+def _mentions(pattern: str, type_: str) -> bool:
+    """Whether a type's SQL matches outside its quoted labels and names, as in ENUM('CONTROL', 'VARIANT')."""
+    return bool(re.search(pattern, re.sub(r"'[^']*'|\"[^\"]*\"", "", type_)))
 
 
 def _referring(db: Session, table: str) -> list[str]:
