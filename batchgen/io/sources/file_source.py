@@ -53,7 +53,7 @@ class FileSource:
         self._parts: list[_OpenFile] = []
         types = parse_types(spec.types)
         fields: dict[str, pa.Field] = {}
-        _warn_of_others(listing)
+        _warn_of_others(listing, spec)
         formats = [_format(file, spec) for file in listing.files]
         _check_options(spec, formats, listing.files[0])
         for file, format_ in zip(listing.files, formats, strict=True):
@@ -148,9 +148,9 @@ class FileSource:
             ) from error
 
 
-def _warn_of_others(listing: Listing) -> None:
+def _warn_of_others(listing: Listing, spec: InputSpec) -> None:
     if listing.kind == "file":
-        refuse_lake_files(listing.files, listing.names_in, alone=True)
+        refuse_lake_files(listing.files, spec.format, listing.names_in, alone=True)
     if others := [file.shown for file in listing.passed_over]:
         log.warning(
             "%s passed over: %s. To read other files, name them with a glob and `format`.",

@@ -47,12 +47,14 @@ def lake_format(folder: str, names_in: Lister) -> str | None:
     return None
 
 
-def refuse_lake_files(files: Iterable[InputFile], names_in: Lister, *, alone: bool) -> None:
-    """One file that the job names itself is read, with a warning."""
+def refuse_lake_files(
+    files: Iterable[InputFile], named: str | None, names_in: Lister, *, alone: bool
+) -> None:
+    """`named` is the job's `format`. One file that the job names itself is read, with a warning."""
     folders = {
         (SCHEME if file.remote else "", str(folder))
         for file in files
-        if file.format == "parquet"
+        if (named or file.format) == "parquet"
         for folder in PurePosixPath(file.path if file.remote else os.path.realpath(file.path)).parents[:-1]
     }
     for scheme, folder in sorted(folders):

@@ -47,7 +47,7 @@ def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path
     if found.kind == "file":
         tables = list(map(with_member, files))
     else:
-        refuse_lake_files(files if spec.format in (None, "parquet") else (), found.names_in, alone=False)
+        refuse_lake_files(files, spec.format, found.names_in, alone=False)
         tables = (tables_in_folder if found.kind == "folder" else tables_in_glob)(files, spec)
     if not tables:
         what = (

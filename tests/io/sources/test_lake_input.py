@@ -98,6 +98,13 @@ def test_a_tables_files_are_not_read_around_its_log(lake, tmp_path, caplog):
     assert read(tmp_path, str(part)).num_rows and "keeps deleted" in caplog.text
 
 
+def test_a_tables_files_with_no_extension_are_refused_too(tmp_path):
+    for part in list(Delta(tmp_path).folder.rglob("*.parquet")):
+        part.rename(part.with_name("as-trino-names-them"))
+    with pytest.raises(JobError, match="keeps deleted"):
+        source(tmp_path, {"path": "lake/reviews/shop=001", "format": "parquet"})
+
+
 def test_hudi_is_refused(tmp_path):
     (tmp_path / "trips" / ".hoodie").mkdir(parents=True)
     pq.write_table(reviews(1), tmp_path / "trips" / "a.parquet")
