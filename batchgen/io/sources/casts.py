@@ -104,7 +104,7 @@ def _respelled(text: str, type_: pa.DataType) -> str:
     if pa.types.is_integer(type_):
         return re.sub(r"^\+(?=\d)|(?<=\d)\.0*$", "", text)
     if pa.types.is_temporal(type_):
-        text = re.sub(r"(?<=\d) ?(UTC|GMT|[+-]00:?00)$", "Z", re.sub(r"(?<=:\d\d)\+00$", "Z", text))
+        text = re.sub(r"(?<=\d) ?(Z|UTC|GMT|[+-]00:?00)$", "Z", re.sub(r"(?<=:\d\d)\+00$", "Z", text))
         text = re.sub(r" (?=[+-]\d\d(:?\d\d)?$)", "", text)
         text = re.sub(r"(\.\d*?)0*(?!\d)", lambda found: found[1].rstrip("."), text)
         text = text if getattr(type_, "tz", None) else text.removesuffix("Z")

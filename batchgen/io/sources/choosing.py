@@ -39,7 +39,7 @@ def tables_in_glob(files: Sequence[InputFile], spec: InputSpec) -> list[InputFil
 
 
 def tables_in_folder(files: Sequence[InputFile], spec: InputSpec) -> list[InputFile]:
-    files = _unpacked(files)
+    files = _unpacked([file for file in files if spec.format != "xlsx" or _family(file) != "csv"])
     known = [file for file in files if file.format]
     if spec.format:
         wanted = _FAMILY.get(spec.format, spec.format)
@@ -61,12 +61,15 @@ def _family(file: InputFile) -> str:
 
 
 def _unpacked(files: Sequence[InputFile]) -> list[InputFile]:
-    """Without archives that hold no single table, or whose table lies unpacked beside them."""
+    """Without archives that hold no single table, and archives and workbooks that lie beside their table."""
     paths, found = {file.path for file in files}, []
+    exports = {file.path.rpartition(".")[0] for file in files if _family(file) == "csv"}
     for file in files:
         with suppress(JobError):
             file, path = with_member(file), PurePosixPath(file.path)
             twin = path.with_name(PurePosixPath(file.member).name if file.member else path.stem)
-            if compression_of(file.path) not in ("zip", "xz") or str(twin) not in paths:
+            is_unpacked = compression_of(file.path) in ("zip", "xz") and str(twin) in paths
+            is_exported = file.format == "xlsx" and str(path.with_suffix("")) in exports
+            if not is_unpacked and not is_exported:
                 found.append(file)
     return found

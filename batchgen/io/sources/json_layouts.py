@@ -70,10 +70,12 @@ def _from_labelled(value: dict[str, Any], file: str) -> list[Any] | None:
         return None
     if len(parts) == len(parts[0]) == 1:
         return None
-    if not all(_is_one_type(part.values()) for part in parts):
-        return _oriented(value, "index") if len(parts) > 1 else None
-    if not all(_is_one_type(part[key] for part in parts) for key in parts[0]):
-        return _oriented(value, "columns")
+    fits_columns = all(_is_one_type(part.values()) for part in parts)
+    fits_index = all(_is_one_type(part[key] for part in parts) for key in parts[0])
+    if len(parts) == 1 and not fits_columns:
+        return None
+    if fits_columns != fits_index:
+        return _oriented(value, "columns" if fits_columns else "index")
     # Rows are named with digits more often than columns are, and there are more of them.
     outer, inner = ((all(re.search(r"\d", key) for key in keys), len(keys)) for keys in (value, parts[0]))
     orient, other = ("index", "columns") if outer > inner else ("columns", "index")

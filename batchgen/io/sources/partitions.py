@@ -44,7 +44,7 @@ def narrowed(key: str, values: pa.Array, beside: Iterable[tuple[str, str | None]
     """
     found = (*values.to_pylist(), *(value for name, value in beside if name == key))
     texts = {text for text in found if text is not None}
-    if _CALENDAR.fullmatch(key) and all(re.fullmatch("[0-9]{1,2}|[0-9]{4}", text) for text in texts):
+    if _CALENDAR.fullmatch(key) and all(re.fullmatch("[0-9]{1,2}|[1-9][0-9]{3}", text) for text in texts):
         return values.cast(pa.int64())  # month=09
     known = pa.array(texts, pa.string())
     for type_ in (pa.int64(), pa.date32()):

@@ -54,10 +54,12 @@ class TextFile:
 
 def open_text(file: InputFile, encoding: str | None, limit: int | None) -> TextFile:
     with file.stream() as stream:
-        head = stream.read(64)
+        head = stream.read(512)
     for magic, kind in _NOT_TEXT.items():
         if head.startswith(magic):
             raise JobError(f"{file.name} is {kind}.")
+    if head.startswith((b"ustar\0", b"ustar  \0"), 257):
+        raise JobError(f"{file.name} is a tar archive. Unpack it.")
     text = TextFile(file, encoding or file.encoding(limit))
     if text.encoding == "cp1252" and not encoding:
         log.warning(

@@ -3,6 +3,7 @@
 import io
 import json
 import lzma
+import tarfile
 import zipfile
 from datetime import UTC, date, datetime, time
 
@@ -62,9 +63,10 @@ def test_archives(tmp_path):
         ("a.zip", zipped({"train.csv": "a", "test.csv": "a"}), "one table, but holds train.csv, test.csv"),
         ("a.zip", zipped({"a.csv": "a"})[:-9], "as a zip archive"),
         ("a.csv.xz", lzma.compress(b"a\n1\n")[:-20], "Check that the file is complete"),
+        ("a.csv", tarfile.TarInfo("a.csv").tobuf(), "is a tar archive"),
         ("a.csv", lzma.compress(b"a\n1\n"), "Add .xz"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_an_archive_that_cannot_be_read_names_its_cause(tmp_path, name, content, message):
     put(tmp_path / name, content)
@@ -88,6 +90,13 @@ def test_a_workbook_beside_parquet_files_is_pointed_out(tmp_path, caplog):
     for name in ("a.parquet", "codes.xlsx"):
         publish(tmp_path, f"in/{name}", pa.table({"id": [1]}))
     assert read(tmp_path, "in").num_rows == 1 and "1 file was passed over: in/codes.xlsx" in caplog.text
+
+
+def test_a_workbook_beside_its_own_export_is_not_read_twice(tmp_path, caplog):
+    for name in ("a.csv", "a.xlsx"):
+        publish(tmp_path, f"in/{name}", pa.table({"file": [name]}))
+    assert read(tmp_path, "in")["file"].to_pylist() == ["a.csv"] and "passed over: in/a.xlsx" in caplog.text
+    assert read(tmp_path, {"path": "in", "format": "xlsx"})["file"].to_pylist() == ["a.xlsx"]
 
 
 def test_a_glob_below_a_folder_with_brackets(tmp_path):
@@ -124,6 +133,12 @@ def test_pandas_json_with_an_index_of_text(tmp_path, caplog, orient, columns, is
     assert ("set `orient" in caplog.text) == is_guess
 
 
+def test_pandas_json_with_a_column_of_mixed_values_is_not_turned_on_its_side(tmp_path, caplog):
+    columns = {"text": ["a", "b", "c"], "room": [1, "2b", 3]}
+    pd.DataFrame(columns, ["ann", "bo", "cy"]).to_json(tmp_path / "a.json")
+    assert read(tmp_path, "a.json")["text"].to_pylist() == columns["text"] and "set `orient" in caplog.text
+
+
 def test_an_object_around_one_row_is_not_taken_for_a_table(tmp_path):
     row = {"review": {"id": 1, "text": "a"}}
     put(tmp_path / "a.json", json.dumps(row))
@@ -150,7 +165,7 @@ STAMPS = ["2024-05-01 10:00:00 UTC", "2024-05-01T10:00:00.0000000Z", "2024-05-01
         ("timestamp", STAMPS, TEN, "2024-05-01 10:00:00+02"),
         (
             "timestamptz",
-            [*STAMPS, "2024-05-01 03:00:00.000 -0700"],
+            [*STAMPS, "2024-05-01 10:00:00.000 Z", "2024-05-01 03:00:00.000 -0700"],
             TEN.replace(tzinfo=UTC),
             "2024-05-01 10:00",
         ),
@@ -177,6 +192,7 @@ def test_types_read_what_databases_write_and_change_no_value(tmp_path, type_, te
     [
         ("month", ["09", "10"], [9, 10]),
         ("event_hour", ["00", "23"], [0, 23]),
+        ("day", ["0930", "1001"], ["0930", "1001"]),
         ("year", ["NULL", "2024"], [None, 2024]),
         ("shop", ["007", "120"], ["007", "120"]),
     ],
