@@ -10,7 +10,7 @@ from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.version import __version__
 
 if TYPE_CHECKING:
-    from batchgen.api import Job, Plan, Summary, generate, plan, register, register_llm, run
+    from batchgen.api import Job, Plan, Summary, Tuning, generate, plan, register, register_llm, run, tune
 
 __all__ = [
     "BatchgenError",
@@ -18,6 +18,7 @@ __all__ = [
     "JobError",
     "Plan",
     "Summary",
+    "Tuning",
     "Unfinished",
     "__version__",
     "generate",
@@ -25,6 +26,7 @@ __all__ = [
     "register",
     "register_llm",
     "run",
+    "tune",
 ]
 
 if not TYPE_CHECKING:

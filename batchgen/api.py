@@ -25,8 +25,9 @@ from batchgen.store.answers import AnswerStore
 from batchgen.summary import Summary
 from batchgen.text.durations import parse_duration
 from batchgen.tools.forecast import Plan, make_plan
+from batchgen.tools.tuning import Tuning, TuningOptions, tune_job
 
-__all__ = ["Job", "Plan", "Summary", "generate", "plan", "register", "register_llm", "run"]
+__all__ = ["Job", "Plan", "Summary", "Tuning", "generate", "plan", "register", "register_llm", "run", "tune"]
 
 JobLike = str | Path | Mapping[str, Any] | Job
 
@@ -70,6 +71,32 @@ def plan(
 ) -> Plan:
     """Check a job and count its work, as `batchgen plan` does. Loads weights only to `estimate`."""
     return make_plan(_load(job, settings, params, output), limit=_checked(limit), estimate=estimate)
+
+
+def tune(
+    job: JobLike,
+    adapter: str | Path,
+    *,
+    examples: bool = True,
+    limit: int | None = None,
+    held_out: float | None = None,
+    epochs: int | None = None,
+    rank: int | None = None,
+    learning_rate: float | None = None,
+    seed: int | None = None,
+    params: Mapping[str, Any] | None = None,
+    settings: Sequence[str] = (),
+    max_time: float | str | timedelta | None = None,
+) -> Tuning:
+    """Train a LoRA adapter on a job's labels into the folder `adapter`, as `batchgen tune` does.
+
+    With `examples=False` it is trained for the job without its `examples` and `labels.nearest`. `limit`
+    counts labelled rows. Raises as `run` does. An adapter that did not help raises nothing: see
+    `Tuning.helped`.
+    """
+    training = {"epochs": epochs, "rank": rank, "learning_rate": learning_rate, "seed": seed}
+    options = TuningOptions.parse(examples=examples, limit=limit, held_out=held_out, **training)
+    return tune_job(_load(job, settings, params, None), adapter, options, max_time=_seconds(max_time))
 
 
 def generate(data: object, /, **keys: Any) -> pa.Table:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from batchgen.cli import doctor, eval, init, openai_batch, plan, preview, report, run, sql, upkeep
+from batchgen.cli import doctor, eval, init, openai_batch, plan, preview, report, run, sql, tune, upkeep
 from batchgen.cli.starting import ExitAtSignal
 from batchgen.version import __version__
 
@@ -31,5 +31,5 @@ def main() -> None:
 
 for command in (run.run, plan.plan, upkeep.status, upkeep.gc):
     main.add_command(command)
-for module in (init, preview, eval, report, sql, openai_batch, doctor):
+for module in (init, preview, eval, report, tune, sql, openai_batch, doctor):
     main.add_command(module.command)

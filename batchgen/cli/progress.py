@@ -3,8 +3,8 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from batchgen.cli.terminal import Terminal
 from batchgen.summary import Summary
@@ -47,9 +47,8 @@ class Pace:
 
 @contextmanager
 def watching(terminal: Terminal) -> Iterator[Callable[[Summary], None]]:
-    pace, phase, due = Pace(), "starting", 0.0
-    first, later = (_BAR_SECONDS,) * 2 if terminal.interactive else (FIRST_LINE_SECONDS, LINE_SECONDS)
-    with _bar() if terminal.interactive else nullcontext(_log) as show:
+    pace, phase, due, (first, later) = Pace(), "starting", 0.0, intervals(terminal)
+    with progress_bar(terminal) as show:
 
         def watch(summary: Summary) -> None:
             nonlocal phase, due
@@ -57,29 +56,37 @@ def watching(terminal: Terminal) -> Iterator[Callable[[Summary], None]]:
             now, changed = time.monotonic(), summary.phase != phase
             if (changed or now >= due) and summary.phase not in ("starting", "done"):
                 phase, due = summary.phase, now + (first if changed else later)
-                show(summary, _describe(summary, pace, now))
+                figures = {
+                    name: getattr(summary, name) for name in ("phase", "rows", "rows_done", "remaining")
+                }
+                total = summary.rows if phase == "generating" else None
+                show(_describe(summary, pace, now), figures, summary.rows_done, total)
 
         yield watch
 
 
-def _log(summary: Summary, text: str) -> None:
-    figures = {name: getattr(summary, name) for name in ("phase", "rows", "rows_done", "remaining")}
-    log.info("%s", text, extra={"figures": figures})
+def intervals(terminal: Terminal) -> tuple[float, float]:
+    """The seconds from a phase's first report to its second, and between the later ones."""
+    return (_BAR_SECONDS, _BAR_SECONDS) if terminal.interactive else (FIRST_LINE_SECONDS, LINE_SECONDS)
 
 
 @contextmanager
-def _bar() -> Iterator[Callable[[Summary, str], None]]:
+def progress_bar(
+    terminal: Terminal,
+) -> Iterator[Callable[[str, Mapping[str, object], int, int | None], None]]:
+    """Yields what shows a text, its figures for a JSON log, and how much is done of a total."""
+    if not terminal.interactive:
+        yield lambda text, figures, done, total: log.info("%s", text, extra={"figures": figures})
+        return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
-
-    def show(summary: Summary, text: str) -> None:
-        total = summary.rows if summary.phase == "generating" else None
-        bar.update(task, description=text, total=total, completed=summary.rows_done)
 
     columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
         task = bar.add_task("Starting", total=None)
-        yield show
+        yield lambda text, figures, done, total: bar.update(
+            task, description=text, total=total, completed=done
+        )
 
 
 def _describe(summary: Summary, pace: Pace, now: float) -> str:

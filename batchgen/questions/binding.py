@@ -18,6 +18,7 @@ from batchgen.questions.drawn import Drawn
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.prompter import Prompter, Wording
 from batchgen.questions.question import Question
+from batchgen.questions.tuned import other_than_tuned
 from batchgen.text.yamlfile import Location
 
 Formats = Mapping[str | None, AnswerFormat]
@@ -65,6 +66,7 @@ def advice(job: Job, prompters: Sequence[Prompter]) -> list[str]:
             found.append("With no `temperature`, a row's samples are all the same. Try temperature: 0.8.")
         if question.spec.thinking and not question.compiled.constraint.thinking:
             found.append("The chat template leaves no place to think, so `thinking` has no effect.")
+        found += other_than_tuned(job, prompter)
         notes += [f"{prompter.name}: {note}" if prompter.name else note for note in found]
     return notes
 

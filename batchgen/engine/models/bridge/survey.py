@@ -33,7 +33,7 @@ class BridgeConfig(ModelConfig):
 
 def survey(raw: Mapping[str, Any], folder: Path, stored_dtype: str, trust_remote_code: bool) -> BridgeConfig:
     kind = raw["model_type"]
-    factory, remote = _factory(raw)
+    factory, remote = auto_class(raw)
     if remote and not trust_remote_code:
         raise needs_trust(kind)
     with contained(kind):
@@ -92,7 +92,7 @@ def contained(kind: str) -> Iterator[None]:
                 logs.enable_progress_bar()
 
 
-def _factory(raw: Mapping[str, Any]) -> tuple[Any, bool]:
+def auto_class(raw: Mapping[str, Any]) -> tuple[Any, bool]:
     """The Auto class, and whether it needs the model's own code because transformers lacks that class."""
     kind, causal = raw["model_type"], modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     own_class = (raw.get("auto_map") or {}).get("AutoModelForCausalLM")
