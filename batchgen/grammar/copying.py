@@ -13,6 +13,8 @@ _MOST_PLACES = 8
 _WORD_BYTES = 64
 
 _EMOJI = re.compile("[\u2600-\u27bf\U0001f000-\U0001faff]")
+_SINGLE_QUOTE = re.compile(r"(?<![^\W\d])'|'(?![^\W\d])")  # between letters it is an apostrophe
+_ONE_QUOTATION = re.compile("'[^']*'?")  # with no text around it, nothing shows that it was copied
 _HEX = "[0-9a-fA-F]"
 _ESCAPE = re.compile(rf'\\(u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}|u{_HEX}{{4}}|["\'\\/bfnrt])')
 _BEGUN_ESCAPE = re.compile(rf"(\\u[dD][89abAB]{_HEX}{{2}})?(\\(u{_HEX}{{0,3}})?)?\Z")
@@ -29,8 +31,9 @@ def is_inch_mark(row: str, value: str) -> bool:
     context = value[-_CONTEXT:]
     if not value[-1:].isdigit() or (found := row.find(f'{context}"')) < 0:
         return False
-    previous = row.rfind('"', 0, found + len(context))
-    return previous < 0 or row[previous - 1 : previous] not in OPENS_A_QUOTATION + ",:"
+    before = row[: found + len(context)].replace('\\"', "").replace('""', "")  # as JSON and CSV escape one
+    previous = before.rfind('"')
+    return previous < 0 or before[previous - 1 : previous] not in OPENS_A_QUOTATION + ",:"
 
 
 def has_emoji(row: str) -> bool:
@@ -48,10 +51,11 @@ def next_emoji(row: str, value: str) -> str | None:
 
 def with_row_quotes(value: str, row: str) -> str:
     """A model that avoids escapes writes `a 'draft' copy` for the row's `a "draft" copy`."""
-    if "'" not in value or '"' not in row or value in row:
+    if '"' not in row or value in row or _ONE_QUOTATION.fullmatch(value):
         return value
-    start = row.replace('"', "'").find(value.replace('"', "'"))
-    return value if start < 0 else row[start : start + len(value)]
+    parts = _SINGLE_QUOTE.split(value)
+    found = re.search("['\"]".join(map(re.escape, parts)), row) if parts[1:] else None
+    return found[0] if found else value
 
 
 def word_endings(row: str, value: bytes) -> Iterator[str]:
@@ -77,10 +81,11 @@ def unescaped(raw: str, row: str) -> str:
     if "\\" not in row or any(raw in found[1] for found in _JSON_STRING.finditer(row)):
         row = ""  # what the row holds as JSON is escaped there too
     value, at = "", 0
+    blanked = _ESCAPE.sub(lambda escape: "_" * len(escape[0]), raw)
     while (found := raw.find("\\", at)) >= 0:
         value += raw[at:found]
         escape = _ESCAPE.match(raw, found)
-        if escape and not _is_verbatim(escape, value, row):
+        if escape and not _is_verbatim(escape, value, row, blanked):
             value, at = value + _meaning(escape[0]), escape.end()
         else:
             # Before a character that needs no escape, it is text, unless the row has all but the backslash.
@@ -105,7 +110,8 @@ def _meaning(escape: str) -> str:
     return "'" if escape == r"\'" else str(json.loads(f'"{escape}"'))
 
 
-def _is_verbatim(escape: re.Match[str], value: str, row: str) -> bool:
+def _is_verbatim(escape: re.Match[str], value: str, row: str, blanked: str) -> bool:
+    """`blanked` is the raw text, with only those backslashes that start no escape."""
     raw, spelled = escape.string, escape[0]
     before, after = value[-_CONTEXT:], raw[escape.end() :][:_CONTEXT]
     as_written, as_meant = (_agreement(row, before, each, after) for each in (spelled, _meaning(spelled)))
@@ -113,8 +119,9 @@ def _is_verbatim(escape: re.Match[str], value: str, row: str) -> bool:
     if max(as_written, as_meant) >= least:
         return as_written >= as_meant
     # A word with a backslash that escapes nothing, as in `C:\Users\new`, was written without escapes.
-    word = re.split(r"\s", raw[: escape.start()][-100:])[-1] + re.split(r"\s", raw[escape.start() :][:100])[0]
-    return spelled[1].isalpha() and "\\" in _ESCAPE.sub("", word)
+    at = escape.start()
+    word = re.split(r"\s", blanked[:at][-100:])[-1] + re.split(r"\s", blanked[at:][:100])[0]
+    return spelled[1].isalpha() and "\\" in word
 
 
 def _agreement(row: str, before: str, middle: str, after: str) -> int:

@@ -8,6 +8,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from string import punctuation
 
 from batchgen.grammar.adjustments import Adjustment, shortened
 from batchgen.grammar.answer import split_last_character
@@ -20,6 +21,7 @@ from batchgen.grammar.schema.strings import Strings
 SMALL_RANGE = 12  # this many values in a row, such as 0 to 10 or the months, are a choice among them
 MORE_DIGITS = "[0-9]{1,2}"  # a tokenizer may have a thousand tokens of three digits
 _LONGEST_WORD = 80
+_SEPARATORS = f" T\t\n{punctuation}".replace('"', "").encode()  # T as in a date-time
 _AFTER_WORD = ".,;:!?)]}\"'*`"
 
 
@@ -31,7 +33,7 @@ def is_choice(strings: Strings) -> bool:
 
 def is_mid_word(before: bytes, fits: Fits) -> bool:
     """Whether the pattern has no separator here, so that whatever follows makes the word longer."""
-    return not any(fits(before + bytes([separator])) for separator in b" -_.:/@,T")
+    return not any(fits(before + bytes([separator])) for separator in _SEPARATORS)
 
 
 def _breadth(regex: Regex) -> float:

@@ -169,7 +169,7 @@ class AnswerGuide:
 
     def _announce(self, forced: Sequence[int], is_final: bool) -> None:
         """Queue the answer's last tokens for the engine, and see whether it ends with them."""
-        self._pending += forced[: self._left]
+        self._pending += forced[: max(0, self._left)]
         self._position += len(forced)
         self._complete = is_final or (self._left <= 0 and self._walk.state.matcher.is_stopped())
         self.done = is_final or self._left <= 0

@@ -121,8 +121,11 @@ class StringDetour:
         )
         if not (is_copied or is_in_a_pair or is_escaped):
             return True
-        # The row may have the whole value in quotes, as JSON and CSV do, and the same punctuation after it.
+        if not (is_copied or is_escaped or self.is_unescaped) and after.startswith("\n"):
+            return True  # no quotation opens with a line's end
+        # The row may have the value or its end in quotes, as JSON and CSV do, and the same punctuation next.
         is_quoted = inside != "" and '"' not in inside and f'"{inside}"' in self.row
+        is_quoted |= not (is_in_a_pair or is_escaped or self.is_unescaped or is_inch_mark(self.row, recent))
         if not is_copied or is_quoted:
             if _UNDECIDED.fullmatch(after):
                 return None
