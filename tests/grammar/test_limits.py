@@ -30,6 +30,10 @@ def optional(count):
     return {"properties": {f"p{index}": STRING for index in range(count)}}
 
 
+def since(year):
+    return STRING | {"format": "date-time", "formatMinimum": f"{year}-01-01T00:00:00Z"}
+
+
 def doubling(count):
     return "start: T0\n" + "".join(f"T{n}: T{n + 1} T{n + 1}\n" for n in range(count)) + f'T{count}: "a"'
 
@@ -50,6 +54,7 @@ TOO_LARGE = {
     "minLength": lambda: {"schema": {"minLength": 10**9}},
     "minProperties": lambda: {"schema": {"minProperties": 10**9}},
     "pattern": lambda: {"schema": {"pattern": "a" * 30_000}},
+    "ranges of times": lambda: {"schema": obj(**{f"p{year}": since(year) for year in range(1900, 2000)})},
     "classes": lambda: {"regex": r"\w" * 5_000},
     "choices": lambda: {"choices": ["a" * (3 << 20)]},
     "grammar rules": lambda: {"grammar": "start: " + '("a")' * 60_000},

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.grammar.driver import compiled, drive, means, obj, prefers, wants
+from tests.grammar.driver import END, compiled, drive, means, obj, wants
 
 STRING, FLAG = {"type": "string"}, {"type": "boolean"}
 ONE, TWO = obj(a=STRING), obj(a=STRING, z=FLAG)
@@ -62,10 +62,9 @@ def test_line_ends_in_a_long_text_without_spaces():
 @pytest.mark.parametrize("separator", [";", "|", "=", "\n"])
 def test_a_model_is_led_on_to_any_separator_of_a_regex(separator):
     def model(words, written, allowed):
-        return (wants("Lyon", prefers()) if len(written) <= 4 else wants(f"Lyon{separator}7"))(
-            words, written, allowed
-        )
+        would_end = written == b"Lyon" and allowed[END]
+        return END if would_end else wants(f"Lyon{separator}7")(words, written, allowed)
 
-    constraint = compiled(20, regex=f"[A-Z][a-z]{{3}}[{separator}][0-9]+")
+    constraint = compiled(20, regex=f"[A-Z][a-z]+[{separator}][0-9]+")
     found = drive(constraint, model, row="Lyon has 7.").answer
     assert (found.status, found.text) == ("ok", f"Lyon{separator}7")

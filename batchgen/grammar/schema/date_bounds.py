@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, timezone
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from batchgen.grammar.regex import charsets
@@ -74,7 +74,6 @@ def date_bounds(schema: Mapping[str, Any]) -> Iterator[DateBound]:
                 yield DateBound(keyword, str(text), *found)
 
 
-@lru_cache(maxsize=64)  # trees compare by identity, and equal ones should share a terminal
 def within(name: str, bounds: tuple[DateBound, ...]) -> Regex:
     """Holds a text of the format `name` to the bounds, but for a fraction of the last second."""
     bounds = tuple(bound for bound in bounds if (bound.format == "time") == (name == "time"))

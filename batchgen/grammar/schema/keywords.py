@@ -111,7 +111,11 @@ def read_text(clause: Clause) -> Text:
     for name in formats:
         strings = matching(strings, _format_pattern(name))
         if bounds and name in ("date", "time", "date-time"):
-            strings = replace(strings, required=(*strings.required, date_bounds.within(name, bounds)))
+            site = next(site for site in clause.sites if any(date_bounds.date_bounds(site.schema)))
+            try:
+                strings = replace(strings, required=(*strings.required, site.patterns.within(name, bounds)))
+            except TooIntricate as error:
+                raise too_intricate(site, site.pointer) from error
     patterns = tuple(clause.values("pattern"))
     return Text(strings, formats[0] if formats else None, patterns, tuple(map(str, bounds)))
 
@@ -158,8 +162,8 @@ def matches(site: Site, source: str, name: str) -> bool:
 def too_intricate(site: Site, pointer: str) -> JobError:
     if site.patterns.effort.left < 0:
         return JobError(
-            f"schema: near {pointer}, `pattern` and `patternProperties` together pass the limit of "
-            f"{MAX_SCHEMA_PATTERN_STEPS:,} steps of work. Use fewer or simpler patterns"
+            f"schema: near {pointer}, patterns and bounds on dates together pass the limit of "
+            f"{MAX_SCHEMA_PATTERN_STEPS:,} steps of work. Use fewer or simpler ones"
         )
     return JobError(
         f"schema: no text was found, within the limit of {MAX_PATTERN_STEPS:,} steps, that meets `pattern` "

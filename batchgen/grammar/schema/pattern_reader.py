@@ -1,9 +1,12 @@
 """Reads the patterns of one schema, within one limit on the work that they take together."""
 
 from batchgen.grammar.limits import MAX_SCHEMA_PATTERN_STEPS
-from batchgen.grammar.regex.patterns import Pattern, parse_pattern
+from batchgen.grammar.regex.patterns import Pattern, Regex, parse_pattern
 from batchgen.grammar.regex.spelling import Dialect
+from batchgen.grammar.schema.date_bounds import DateBound, within
 from batchgen.grammar.schema.strings import Effort
+
+_ZONED_STEPS = 25_000  # bounds with an offset are spelled out for every zone
 
 
 class PatternReader:
@@ -13,6 +16,7 @@ class PatternReader:
         self.effort = Effort(MAX_SCHEMA_PATTERN_STEPS)
         # Trees compare by identity, so this also lets repeats of a pattern share one terminal.
         self.known: dict[str, Pattern] = {}
+        self._ranges: dict[tuple[str, tuple[DateBound, ...]], Regex] = {}
 
     def read(self, source: str) -> Pattern:
         """Raises ValueError or TooIntricate."""
@@ -21,3 +25,10 @@ class PatternReader:
             self.effort.spend(pattern.cost)
             self.known[source] = pattern
         return self.known[source]
+
+    def within(self, name: str, bounds: tuple[DateBound, ...]) -> Regex:
+        """Holds a text of the format `name` to the bounds. Raises TooIntricate."""
+        if (name, bounds) not in self._ranges:
+            self.effort.spend(_ZONED_STEPS * (name != "date" and any(each.moment.tzinfo for each in bounds)))
+            self._ranges[name, bounds] = within(name, bounds)
+        return self._ranges[name, bounds]
