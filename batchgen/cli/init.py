@@ -56,6 +56,7 @@ def command(
     Examples:
       batchgen init tickets.csv
       batchgen init 'reviews/*.parquet' --job reviews.yaml
+      batchgen init contracts/
       batchgen init shop.duckdb --table orders
       batchgen init messages.txt --format tsv --no-header --names label,text
       batchgen init --query "FROM 'reviews.csv' WHERE lang = 'en'"

@@ -1,6 +1,7 @@
 """Which format a file's name stands for."""
 
 from pathlib import PurePosixPath
+from typing import Literal
 
 from batchgen.io.specs import InputFormat
 
@@ -26,6 +27,17 @@ FORMATS: dict[str, InputFormat] = {
 }
 DATABASE_SUFFIXES = (".duckdb", ".ddb", ".db")
 
+DocumentKind = Literal["text", "HTML", "PDF", "Word"]
+_DOCUMENTS: dict[str, DocumentKind] = {
+    ".txt": "text",
+    ".md": "text",
+    ".markdown": "text",
+    ".html": "HTML",
+    ".htm": "HTML",
+    ".pdf": "PDF",
+    ".docx": "Word",
+}
+
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz", ".zip": "zip"}
 
 
@@ -41,6 +53,10 @@ def suffix_of(name: str) -> str:
 
 def format_of(name: str) -> InputFormat | None:
     return FORMATS.get(suffix_of(name))
+
+
+def document_kind(name: str) -> DocumentKind | None:
+    return _DOCUMENTS.get(PurePosixPath(name).suffix.lower())
 
 
 def is_hidden(name: str) -> bool:

@@ -5,7 +5,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-InputFormat = Literal["parquet", "arrow", "csv", "tsv", "jsonl", "json", "xlsx", "delta", "iceberg"]
+InputFormat = Literal[
+    "parquet", "arrow", "csv", "tsv", "jsonl", "json", "xlsx", "delta", "iceberg", "documents"
+]
 OutputFormat = Literal["parquet", "arrow", "jsonl", "csv", "tsv", "xlsx"]
 
 CSV_OPTIONS = ("delimiter", "quote", "escape", "header", "names", "skip", "null_values", "pad_rows")

@@ -50,12 +50,13 @@ class MemoryTables:
 class JobTables:
     """Each opens on first use, so that a command pays only for what it needs."""
 
-    def __init__(self, job: Job, limit: int | None, scratch: Path) -> None:
+    def __init__(self, job: Job, limit: int | None, scratch: Path, *, only_looks: bool = False) -> None:
         self.formats = load_formats(job)
         self.limit = limit
         self._job = job
         self._places = Locations.of(job)
         self._scratch = scratch
+        self._parsed = [folder / "documents" for folder in [*[scratch] * only_looks, self._places.state]]
 
     @cached_property
     def source(self) -> Source:
@@ -94,7 +95,13 @@ class JobTables:
         job, spec, exclude = self._job, self._places.input, self._own_files()
         with job.blame("input"):
             return open_source(
-                spec, base=job.base, params=job.params, scratch=self._scratch, limit=limit, exclude=exclude
+                spec,
+                base=job.base,
+                params=job.params,
+                scratch=self._scratch,
+                limit=limit,
+                exclude=exclude,
+                parsed=self._parsed,
             )
 
     def _open_sink(self, key: str | None) -> Sink:

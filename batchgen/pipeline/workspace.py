@@ -131,7 +131,7 @@ def inspect_workspace(job: Job, *, limit: int | None = None) -> Iterator[Workspa
     store = AnswerStore(Locations.of(job).state)
     with store.scratch() if store.folder.exists() else tempfile.TemporaryDirectory("-batchgen") as scratch:
         state = State(job, store, Path(scratch), destination=_destination(job, limit), only_looks=True)
-        yield Workspace(job, state, JobTables(job, limit, state.scratch))
+        yield Workspace(job, state, JobTables(job, limit, state.scratch, only_looks=True))
 
 
 def _destination(job: Job, limit: int | None) -> str:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
+from batchgen.io.sources.source import has_unreadable
 from batchgen.job.spec import Job, QuestionSpec
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
@@ -134,7 +135,14 @@ def _prompter(
             f"{model.context_length - compiled.prompt_limit:,} for thinking and the answer. "
             "Shorten those, or use a model with a longer context.",
         )
-    return Prompter(name, wording, question, job.on_overflow == "truncate", job.skip_empty)
+    return Prompter(
+        name,
+        wording,
+        question,
+        job.on_overflow == "truncate",
+        job.skip_empty,
+        unreadable=has_unreadable(table),
+    )
 
 
 def _example(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from batchgen.io.sources.source import UNREADABLE
 from batchgen.prompts.messages import read_turns
 from batchgen.prompts.template import RowTemplate
 from batchgen.questions.checks import Row
@@ -95,11 +96,13 @@ class Prompter:
     truncate: bool = False  # whether a row that is too long is shortened
     skip_empty: bool = False
     labels: Labels | None = None
+    unreadable: bool = False  # whether the source says which rows it could not read
 
     @property
     def columns(self) -> tuple[str, ...]:
         """All that it needs of a row."""
-        return tuple(dict.fromkeys([*self.wording.columns, *(self.labels.columns if self.labels else ())]))
+        own = [*self.wording.columns, *[UNREADABLE.name] * self.unreadable]
+        return tuple(dict.fromkeys([*own, *(self.labels.columns if self.labels else ())]))
 
     def prompts(self, rows: Sequence[Row]) -> Iterator[RowPrompt]:
         if self.labels is None:
@@ -115,6 +118,8 @@ class Prompter:
     def prompt(self, row: Row, examples: Turns = ()) -> Fitted | Unfit:
         """Where the context is short, the farthest examples give way first, and then the row's cells."""
         wording = self.wording
+        if self.unreadable and (problem := row.get(UNREADABLE.name)):
+            return Unfit("failed", problem, problem)
         if wording.printed and all(row[column] is None for column in wording.printed):
             return _SKIPPED
         if self.skip_empty and self.is_empty(row):

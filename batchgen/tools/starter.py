@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,10 +18,10 @@ from batchgen.engine.resources import core_limit, free_memory
 from batchgen.errors import JobError
 from batchgen.io.disk import replacing, writing
 from batchgen.io.duck import connect, local_database
-from batchgen.io.formats import DATABASE_SUFFIXES, compression_of, format_of, suffix_of
+from batchgen.io.formats import DATABASE_SUFFIXES, compression_of, document_kind, format_of, suffix_of
 from batchgen.io.sinks.sink import BOOKKEEPING
 from batchgen.io.sources.duplicates import first_duplicate
-from batchgen.io.sources.listing import missing_file
+from batchgen.io.sources.listing import list_files, missing_file
 from batchgen.io.sources.opening import open_source
 from batchgen.io.sources.source import Source
 from batchgen.io.specs import InputSpec
@@ -71,12 +72,16 @@ def write_starter(
         raise JobError(f"{file} exists. Name another file with --job, or replace it with --force.")
     with tempfile.TemporaryDirectory(prefix="batchgen-") as temporary:
         scratch = Path(temporary)
+        spec = _as_documents(spec) or spec
         source = _open(spec, file.parent, params or {}, scratch)
         if not source.schema.names:
             raise JobError(
                 f"{spec.path or 'The input'} has no columns, so there is nothing to write a prompt from."
             )
-        found = profile(source, lambda column: first_duplicate(source, column) is None)
+        if spec.format == "documents":
+            found = Profile(["path", "text", "pages"], ["text"], 0, "path", [], 0)
+        else:
+            found = profile(source, lambda column: first_duplicate(source, column) is None)
 
     if model is None:
         cores = min(psutil.cpu_count() or 1, core_limit() or 1 << 20)
@@ -121,6 +126,21 @@ def input_spec(place: str | None, options: Mapping[str, Any], settings: Sequence
         {"model": "any", "prompt": "", "input": values}, Origin(overridden=frozenset({("input",)}))
     )
     return cast(InputSpec, load_job(job, settings=settings).input)
+
+
+def _as_documents(spec: InputSpec) -> InputSpec | None:
+    """When the path names documents and no table. A single .txt file may as well be a table."""
+    if spec.path is None or spec.changed(("format", "delimiter", "header", "names")):
+        return None
+    documents = spec.model_copy(update={"format": "documents"})
+    with suppress(JobError):
+        found = list_files(spec.path, documents, Path.cwd(), ())
+        is_one_text = found.kind == "file" and document_kind(spec.path) == "text"
+        if not is_one_text and not any(
+            file.format or compression_of(file.path) for file in found.passed_over
+        ):
+            return documents
+    return None
 
 
 def _open(spec: InputSpec, folder: Path, params: Mapping[str, str], scratch: Path) -> Source:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from batchgen.io.sources.documents import DocumentSource
 from batchgen.job.spec import Job
 from batchgen.pipeline.history import History
 from batchgen.pipeline.workspace import open_workspace
@@ -77,5 +78,7 @@ def sweep(job: Job, *, drop: bool) -> Sweep:
         if not drop:
             return Sweep(str(store.folder), before.answers, unused, False, 0)
         schedule.sheet.drop_unused(store)
+        if isinstance(work.tables.source, DocumentSource):
+            work.tables.source.drop_unused()
         store.compact()
         return Sweep(str(store.folder), before.answers, unused, True, before.bytes - store.stats().bytes)

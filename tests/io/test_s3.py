@@ -257,3 +257,12 @@ def test_a_part_that_may_not_be_read_names_the_refusal(server, tmp_path, monkeyp
         JobError, match="Cannot read s3://data/denied/out/part-00000.parquet: .*ACCESS_DENIED"
     ):
         sink(tmp_path, "s3://data/denied/out/").check(NEW.schema)
+
+
+def test_documents(server, tmp_path):
+    put(server, "letters/a.md", "# One")
+    put(server, "letters/old/b.html", "<p>Two</p>")
+    put(server, "letters/c.pdf", "no PDF")
+    rows = read(tmp_path, {"path": "s3://data/letters/", "format": "documents"}).to_pylist()
+    assert [row["text"] for row in rows] == ["# One", None, "Two"]
+    assert rows[1]["_error"].startswith("s3://data/letters/c.pdf is damaged")

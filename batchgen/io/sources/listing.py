@@ -12,7 +12,7 @@ from typing import Literal
 
 from batchgen.errors import BatchgenError, JobError
 from batchgen.io.files import InputFile, local_stamp, remote_stamp
-from batchgen.io.formats import is_hidden
+from batchgen.io.formats import document_kind, is_hidden
 from batchgen.io.remote import REPLACING, SCHEME, is_remote, remote_error, s3
 from batchgen.io.sources.choosing import tables_in_folder, tables_in_glob, with_member
 from batchgen.io.sources.lake_folders import Lister, lister, refuse_lake_files
@@ -44,6 +44,8 @@ def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path
             f"{SCHEME}{min(mixed)} may hold parts of two outputs: the job that writes it has not finished"
             " publishing. Wait for that job, or run it again."
         )
+    if spec.format == "documents":
+        return _documents(written, found, files)
     if found.kind == "file":
         tables = list(map(with_member, files))
     else:
@@ -56,11 +58,19 @@ def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path
             else "holds no Parquet, Arrow, CSV, TSV, JSON or Excel file"
         )
         where = "" if is_remote(written) else f" Paths start from {base.absolute()}."
+        if any(document_kind(file.path) for file in files):
+            where += " For a row for each of its documents, set `format: documents`."
         raise JobError(f"{written} {what}.{where}")
     read = {file.path for file in tables}
     # A job that names its `format` has chosen to leave the other formats out.
     left = [file for file in files if file.path not in read and not (spec.format and file.format)]
     return replace(found, files=tables, passed_over=left)
+
+
+def _documents(written: str, found: Listing, files: Sequence[InputFile]) -> Listing:
+    if not (documents := [file for file in files if document_kind(file.path)]):
+        raise JobError(f"{written} names no .txt, .md, .html, .pdf or .docx file. Check the path.")
+    return replace(found, files=documents, passed_over=[f for f in files if not document_kind(f.path)])
 
 
 def missing_file(path: Path) -> JobError:

@@ -19,12 +19,21 @@ def open_source(
     scratch: Path,
     limit: int | None,
     exclude: Sequence[Path] = (),
+    parsed: Sequence[Path] = (),
 ) -> Source:
-    """The first `limit` rows of the input. A folder or glob passes over `exclude`."""
+    """The first `limit` rows of the input. A folder or glob passes over `exclude`.
+
+    `parsed` are the folders that keep the text of documents. Without any, it goes to `scratch`.
+    """
     if spec.path is None:
         from batchgen.io.sources.database_source import snapshot
 
         return snapshot(spec, base, params, scratch, limit)
+    if spec.format == "documents":
+        from batchgen.io.sources.documents import DocumentSource
+
+        listing = list_files(spec.path, spec, base, exclude)
+        return DocumentSource(listing, spec, parsed or [scratch / "documents"], limit)
     if table := find_lake_table(spec.path, spec, base):
         return table.copy(scratch, limit)
     from batchgen.io.sources.file_source import FileSource

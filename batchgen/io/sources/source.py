@@ -8,6 +8,9 @@ import pyarrow as pa
 from batchgen.errors import JobError
 from batchgen.io.batches import bounded, only_rows
 
+# A source with this column gives in it why a row could not be read, and that row fails with the reason.
+UNREADABLE = pa.field("_error", pa.string(), metadata={"batchgen": "unreadable"})
+
 
 class Source(Protocol):
     """A table that gives the same rows in the same order each time it is read."""
@@ -17,6 +20,11 @@ class Source(Protocol):
 
     def batches(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Bounded in rows and bytes. With no columns, the batches still count the rows."""
+
+
+def has_unreadable(table: pa.Schema) -> bool:
+    """Not for an earlier job's output, whose `_error` is a column like any other."""
+    return any(field.equals(UNREADABLE, check_metadata=True) for field in table)
 
 
 class ArrowSource:
