@@ -51,6 +51,7 @@ _DESCRIPTIONS = {
         "samples": "This many answers for each row, as output rows numbered in `_sample`.",
         "on_overflow": "What becomes of a row that is too long for the context.",
         "skip_empty": "Skip a row in which every column that the prompt uses is empty or only white space.",
+        "split": "Ask each piece of a long cell, and merge the answers.",
         "max_error_rate": "The share of new rows that may fail or be closed before the exit code is 3.",
         "keep": "The input columns to copy, as a list or a map of old name to new. All by default.",
         "prefix": "Starts the name of each field's column.",
@@ -66,6 +67,12 @@ _DESCRIPTIONS = {
         "nearest": "Show each row this many of its most similar labelled rows, as examples.",
         "prefix": "Starts the name of each field's label column.",
         "skip_null": "Whether a blank cell means no label, even for a field that may be null.",
+    },
+    "SplitSpec": {
+        "column": "The column of text to cut, at paragraphs and then at sentences.",
+        "tokens": "The most tokens in a piece. By default, what fits the context.",
+        "overlap": "The most tokens that a piece repeats from the one before.",
+        "merge": "false gives a row for each piece, numbered in `_piece`.",
     },
     "QuestionSpec": _QUESTION,
     "Example": {"input": "A value for each column that the prompt uses.", "output": "The right answer."},
@@ -143,6 +150,7 @@ _TEXT = {"type": "string", "minLength": 1}
 _SHORT_FORMS: dict[tuple[str, str], list[Schema]] = {
     ("Job", "model"): [_TEXT],
     ("Job", "input"): [_TEXT],
+    ("Job", "split"): [_TEXT],
     ("Job", "output"): [_TEXT],
     ("Job", "labels"): [_TEXT, {"$ref": "#/$defs/InputSpec"}],
     ("LabelsSpec", "input"): [_TEXT],

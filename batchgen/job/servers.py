@@ -78,6 +78,8 @@ def server_conflict(job: "Job") -> tuple[Location, str] | None:
         return ("chat",), "a server always applies its chat template. Remove `chat: false`."
     if job.on_overflow == "truncate" and job.model.context_length is None:
         return ("on_overflow",), "needs `model.context_length`, to know what fits the server."
+    if job.split and job.split.tokens is None and job.model.context_length is None:
+        return ("split",), "needs `tokens` or `model.context_length`, to know what fits the server."
     for name, spec in {None: job, **job.asked}.items():
         for key, problem in _BEYOND_SERVERS.items():
             if getattr(spec, key):

@@ -184,6 +184,24 @@ class LabelsSpec(Section):
         return {k: v for k, v in value.items() if k not in theirs} | ({"input": theirs} if theirs else {})
 
 
+class SplitSpec(Section):
+    column: str
+    tokens: Count | None = None
+    overlap: Whole = 0
+    merge: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_column(cls, value: object) -> object:
+        return {"column": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _room_for_more(self) -> Self:
+        if self.tokens is not None and self.overlap >= self.tokens:
+            raise ValueError("`overlap` must be less than `tokens`. Lower it")
+        return self
+
+
 class Example(Section):
     input: dict[str, Any]
     output: Any
@@ -234,6 +252,7 @@ class Job(QuestionSpec):
     samples: Count | None = None
     on_overflow: Literal["error", "truncate"] = "error"
     skip_empty: bool = False
+    split: SplitSpec | None = None
     max_error_rate: float = Field(default=0.05, ge=0, le=1)
     keep: dict[str, str] | None = None
     prefix: str = ""
@@ -317,9 +336,24 @@ class Job(QuestionSpec):
         names = [value] if isinstance(value, str) else value
         return {str(name): name for name in names} if isinstance(names, list | tuple) else value
 
+    def _check_split(self, split: SplitSpec) -> None:
+        others: dict[str, object] = {
+            "labels": self.labels,
+            "cascade": getattr(self, "cascade", None),
+            "messages": self.messages,
+        }
+        others["calibrate"] = any(each.calibrate for each in self.asked.values())
+        if other := next((name for name, value in others.items() if value), None):
+            raise self.error(("split",), f"asks pieces, and `{other}` needs whole rows. Keep one of them.")
+        if not split.merge and self.output and self.output.mode == "merge":
+            problem = "`merge` needs one row for each key, so it excludes `split.merge: false`."
+            raise self.error(("output", "mode"), problem)
+
     def _check_combinations(self) -> None:
         if conflict := server_conflict(self):
             raise self.error(*conflict)
+        if self.split:
+            self._check_split(self.split)
         if self.prompt is None and self.messages is None and not self.questions:
             raise self.error(("prompt",), 'is missing. Add one, such as prompt: "{{ text }}".')
         if self.prompt is not None and self.messages is not None:

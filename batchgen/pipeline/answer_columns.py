@@ -45,7 +45,9 @@ class _Part:
         arrays = self.format.to_columns(answers["text"].to_pylist())
         arrays += [answers["status"].cast(_STATUS.type), answers["error"].cast(_ERROR.type)]
         arrays.append(_filled(answers["filled"], self.prefix))
-        if self.format.quoted:
+        if self.format.quoted and SPANS.name in answers.schema.names:  # those of pieces bring their own
+            arrays.append(answers[SPANS.name])
+        elif self.format.quoted:
             arrays.append(spans_of(self.format, answers["text"].to_pylist(), rows))
         if self.spec.thinking:
             arrays.append(answers["thinking"].cast(_THINKING.type))

@@ -16,6 +16,7 @@ from batchgen.job.spec import Job
 from batchgen.pipeline.answer_columns import STATUS_COLUMNS, STATUSES, AnswerColumns, first_clash, severity
 from batchgen.prompts.cells import rows_of
 from batchgen.prompts.template import find_column
+from batchgen.splitting.piece_source import NUMBERING
 
 _SAMPLE = pa.field("_sample", pa.int64())
 _BATCH_SLOTS = 8192
@@ -44,7 +45,11 @@ class Assembly:
         with job.blame("keep"):
             self.kept = _kept(job.keep, table)
         kept = [table.field(old).with_name(new) for old, new in self.kept.items()]
-        self.schema = pa.schema([*kept, *self._answers.fields, *([_SAMPLE] if job.samples else [])])
+        numbering = NUMBERING if job.split and not job.split.merge else ()
+        self._numbering = [each.name for each in numbering]
+        self.schema = pa.schema(
+            [*kept, *self._answers.fields, *numbering, *([_SAMPLE] if job.samples else [])]
+        )
         self._check_names(job)
 
     def batches(
@@ -54,7 +59,9 @@ class Assembly:
         slots = samples * self._answers.slots_per_row
         queue = _Queue(answers)
         columns = list(
-            dict.fromkeys([*self.kept, *self._quoted, *([self.key] if self.key is not None else [])])
+            dict.fromkeys(
+                [*self.kept, *self._quoted, *self._numbering, *([self.key] if self.key is not None else [])]
+            )
         )
         for rows in bounded(source.batches(columns), rows=max(1, _BATCH_SLOTS // slots)):
             own = self._answers.settled(queue.take(rows.num_rows * slots))
@@ -64,6 +71,7 @@ class Assembly:
             arrays = [_repeated(rows[name], samples) for name in self.kept] + self._answers.arrays(
                 own, quoted
             )
+            arrays += [_repeated(rows[name], samples) for name in self._numbering]
             if self._samples:
                 arrays.append(pa.array(np.tile(np.arange(samples), rows.num_rows), _SAMPLE.type))
             yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
@@ -96,7 +104,7 @@ class Assembly:
             if new.lower() in taken:
                 remedy = (
                     ""
-                    if new.lower() in (_SAMPLE.name, "_source", "_spans")
+                    if new.lower() in (_SAMPLE.name, *self._numbering, "_source", "_spans")
                     else "Add prefix: llm_ to the job. Or "
                 )
                 raise job.error(

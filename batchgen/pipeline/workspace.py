@@ -12,11 +12,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.io.sources.duplicates import first_duplicate
+from batchgen.io.sources.source import Source
 from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
 from batchgen.learning.labels import labels_stamp, with_labels
 from batchgen.pipeline.assembly import Tally
 from batchgen.pipeline.calibration import calibrated, store_priors
+from batchgen.pipeline.piece_answers import PieceAnswers
 from batchgen.pipeline.planner import Planner, Schedule
 from batchgen.pipeline.progress import Progress
 from batchgen.pipeline.state import State
@@ -26,6 +28,8 @@ from batchgen.questions.binding import advice, bind, runs_user_code
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.first_rows import check_first_rows
 from batchgen.questions.prompter import Prompter
+from batchgen.splitting.piece_source import PieceSource
+from batchgen.splitting.splitter import Splitter
 from batchgen.store.answers import AnswerStore
 from batchgen.store.worksheet import Worksheet
 from batchgen.version import __version__
@@ -50,6 +54,21 @@ class Workspace:
         return with_labels(
             self.job, prompters, table, WholeTable(self.tables), self.state.scratch, self.state.embedder
         )
+
+    @cached_property
+    def pieces(self) -> PieceSource | None:
+        """With `split`, the rows that are asked in place of the input's."""
+        if self.job.split is None:
+            return None
+        source = self.tables.source
+        return PieceSource(source, Splitter(self.job, self.prompters, source.schema), self.state.scratch)
+
+    @property
+    def output_source(self) -> Source:
+        """The rows that the output has."""
+        if self.job.split and not self.job.split.merge and self.pieces:
+            return self.pieces
+        return self.tables.source
 
     def stamp(self) -> str | None:
         source, forms = self.tables.stamp(), self.tables.formats.values()
@@ -82,10 +101,11 @@ class Workspace:
         check_first_rows(self.job, self.prompters, self.tables.source)
         for note in advice(self.job, self.prompters):
             log.warning("%s", note)
+        _ = self.pieces
         return self.tables.assembly.schema
 
     def known(self) -> Iterator[pa.RecordBatch]:
-        return self.tables.assembly.kept_batches(self.tables.source)
+        return self.tables.assembly.kept_batches(self.output_source)
 
     def prepare(self, progress: Progress) -> None:
         self.state.embedder.watch = progress.report
@@ -101,7 +121,7 @@ class Workspace:
 
     def schedule(self, planner: Planner) -> Schedule:
         prompters = self.calibrated()
-        return planner.schedule_table(self.tables.source, prompters, self.job.samples or 1)
+        return planner.schedule_table(self.pieces or self.tables.source, prompters, self.job.samples or 1)
 
     @contextmanager
     def scheduled(self) -> Iterator[Schedule]:
@@ -110,7 +130,11 @@ class Workspace:
             yield self.schedule(Planner(sheet, self.state))
 
     def assemble(self, answers: Iterator[pa.RecordBatch], tally: Tally) -> Iterator[pa.RecordBatch]:
-        return self.tables.assembly.batches(self.tables.source, answers, tally)
+        if self.job.split and self.pieces:
+            formats = [*self.tables.formats.values()] * (self.job.samples or 1)
+            merging = PieceAnswers(formats, self.pieces.splitter.column, merge=self.job.split.merge)
+            answers = merging.batches(self.pieces.by_row(), answers)
+        return self.tables.assembly.batches(self.output_source, answers, tally)
 
     def metadata(self) -> dict[str, object]:
         assembly = self.tables.assembly

@@ -38,6 +38,9 @@ class Frame:
             return output
         pandas = sys.modules["pandas"]
         index = self.index.repeat(samples) if samples > 1 else self.index
+        if len(index) < output.num_rows:  # there is a row for each piece
+            rows = (output["_piece"].to_numpy()[::samples] == 0).cumsum() - 1
+            index = self.index.take(rows.repeat(samples))
         # A level whose name has gone to another column stays, without its name.
         names = [None if name is None else kept.get(str(name), str(name)) for name in index.names]
         clashing = set(output.column_names) - {kept.get(str(name)) for name in index.names}

@@ -119,6 +119,8 @@ def _prompter(
     preamble = Preamble(system, examples, job.chat, messages is not None or nearest, nearest)
     with job.blame(*_place(name), "check"):
         check = load_check(spec.check, answer_format, job.base)
+    if job.split and job.split.merge:  # the merge chooses by it
+        spec = spec.model_copy(update={"confidence": True})
     question = Question(model, job.model.precision, answer_format, spec, preamble, check=check)
     try:
         with job.blame(*_place(name), "max_tokens" if spec.max_tokens else next(iter(spec.forms), "model")):

@@ -133,11 +133,18 @@ class Prompter:
                 return fitted
             if self.truncate:
                 return self._shortened(row) or fitted
-            advice = "Set `on_overflow: truncate` to shorten it"
+            advice = "Set `on_overflow: truncate` to shorten it, or `split` to ask it in pieces"
             return Unfit("too long", f"{fitted.reason}. {advice}", fitted.evidence)
         except Exception as error:  # a template runs the user's expressions on the row's values
             reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
             return Unfit("failed", reason, f"{reason} {[row[column] for column in wording.columns]!r}")
+
+    def fits(self, row: Row) -> bool:
+        """Whether the row makes a prompt that needs no shortening."""
+        try:
+            return isinstance(self._fit(row), Fitted)
+        except Exception:  # `prompt` gives the reason
+            return False
 
     def is_empty(self, row: Row) -> bool:
         """Whether its cells say nothing, though not all are NULL."""

@@ -57,7 +57,7 @@ def preview(
         key, prompters = work.tables.assembly.key, work.prompters
         used = [column for prompter in prompters for column in prompter.columns]
         columns = list(dict.fromkeys([*used, *filter(None, [key])]))
-        rows = [row for batch in work.tables.source.batches(columns) for row in rows_of(batch)]
+        rows = [row for batch in work.output_source.batches(columns) for row in rows_of(batch)]
         found = _answers(work, start_engine) if answers else [None] * len(rows)
         shared = min((prompter.question.compiled.shared for prompter in prompters), key=len)
         return Preview(
@@ -67,12 +67,19 @@ def preview(
                 PreviewRow(
                     number,
                     row[key] if key else None,
-                    [_shown(prompter, row) for prompter in prompters],
+                    [_shown(prompter, piece) for piece in _pieces(work, row) for prompter in prompters],
                     answer,
                 )
                 for number, (row, answer) in enumerate(zip(rows, found, strict=True), 1)
             ],
         )
+
+
+def _pieces(work: Workspace, row: Row) -> list[Row]:
+    """What an output row's prompts are made from."""
+    if work.pieces is None or work.pieces is work.output_source:
+        return [row]
+    return [piece.row for piece in work.pieces.splitter.pieces(row)]
 
 
 def _shown(prompter: Prompter, row: Row) -> ShownPrompt:

@@ -183,6 +183,8 @@ def _lines(
     yield ""
     yield _comment(f"What the model reads. The columns are {', '.join(found.columns)}.")
     yield f"prompt: {json.dumps(_prompt(found.texts), ensure_ascii=False)}"
+    if spec.format == "documents":
+        yield "split: {column: text}  # a long document is asked in pieces, and the answers are merged"
     if found.longest > _LONG_ROW_CHARACTERS:
         yield "on_overflow: truncate  # some rows are long; `error` would fail those that do not fit"
     yield ""

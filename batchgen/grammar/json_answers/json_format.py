@@ -104,14 +104,14 @@ class JsonFormat(AnswerFormat):
 
     def spell(self, value: object) -> str:
         """As the grammar writes it, with all the digits of each `SpelledFloat`."""
-        return _as_written(value)
+        return as_written(value)
 
     def replace_fields(self, text: str, fields: str) -> str:
         """A record with other values in some fields. A null leaves out a field that cannot be null."""
         record, given = (json.loads(each, parse_float=SpelledFloat) or {} for each in (text, fields))
-        replaced = _as_written(record | given)
+        replaced = as_written(record | given)
         if self.problem(replaced):
-            return _as_written({k: v for k, v in (record | given).items() if v is not None or k not in given})
+            return as_written({k: v for k, v in (record | given).items() if v is not None or k not in given})
         return replaced
 
     def parse(self, text: str) -> object:
@@ -137,7 +137,7 @@ class JsonFormat(AnswerFormat):
         names = [field.name for field in self.fields]
         if self.is_record:
             names = [name for name in names if name in closed.filled or before.get(name) != after.get(name)]
-        return Closed(_as_written(after), tuple(names))
+        return Closed(as_written(after), tuple(names))
 
     def spans(self, text: str, cells: Cells) -> list[Span]:
         return find_spans(self._root, text, cells)
@@ -168,7 +168,7 @@ class JsonFormat(AnswerFormat):
             repeats: list[Adjustment] = []
             with suppress(TooIntricate):
                 value = without_repeats(self._root, json.loads(text, parse_float=SpelledFloat), (), repeats)
-                return _as_written(value), tuple(repeats)
+                return as_written(value), tuple(repeats)
         return text, ()
 
     def problem(self, text: str) -> str | None:
@@ -213,12 +213,12 @@ def _for_key(document: SchemaDocument) -> SchemaNode | None:
     return None
 
 
-def _as_written(value: Any) -> str:
+def as_written(value: Any) -> str:
     """JSON in which each number keeps all its digits."""
     if isinstance(value, list):
-        return "[" + ", ".join(map(_as_written, value)) + "]"
+        return "[" + ", ".join(map(as_written, value)) + "]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{to_json(name)}: {_as_written(item)}" for name, item in value.items()) + "}"
+        return "{" + ", ".join(f"{to_json(name)}: {as_written(item)}" for name, item in value.items()) + "}"
     return value.text if isinstance(value, SpelledFloat) else to_json(value)
 
 

@@ -18,8 +18,10 @@ from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.learning.labels import with_labels
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
+from batchgen.pipeline.piece_answers import PieceAnswers
 from batchgen.questions.binding import advice, bind, load_formats, runs_user_code
 from batchgen.questions.prompter import Prompter
+from batchgen.splitting.splitter import Splitter
 from batchgen.store.answers import StoredAnswer, as_batch
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 class JobFunction:
     def __init__(self, name: str, job: Job, args: Sequence[str] | None, threads: AnsweringThreads) -> None:
         self.arguments = argument_names(name, job, args)
+        if job.split and not job.split.merge:
+            raise job.error(("split", "merge"), "a SQL function gives one value for each row. Remove it.")
         formats = load_formats(job)
         self._columns = AnswerColumns(job, formats)
         if clash := first_clash([field.name for field in self._columns.fields]):
@@ -51,6 +55,7 @@ class JobFunction:
         self._prompters = self.lookup.calibrated(prompters)
         self._by_types = {tuple(table.types): self._prompters} if job.labels else {}
         self._lock = threading.Lock()
+        self._splitter = Splitter(job, prompters, table) if job.split else None
         used = {column for prompter in self._prompters for column in prompter.wording.columns}
         if unused := [argument for argument in self.arguments if argument not in used]:
             raise JobError(
@@ -64,9 +69,11 @@ class JobFunction:
         rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
         labels: list[str | None] = []
         prompters = self._for_types(tuple(in_utc(column.type) for column in columns))
+        pieces = list(map(self._splitter.pieces, rows)) if self._splitter else []
+        asked = [piece.row for own in pieces for piece in own] or rows
 
         def slots() -> Iterator[Slot | StoredAnswer]:
-            for row, *prompts in zip(rows, *(each.prompts(rows) for each in prompters), strict=True):
+            for row, *prompts in zip(asked, *(each.prompts(asked) for each in prompters), strict=True):
                 for prompter, (outcome, label) in zip(prompters, prompts, strict=True):
                     labels.append(label)
                     yield as_slot(prompter, row, outcome)
@@ -74,6 +81,10 @@ class JobFunction:
         answers = as_batch(self.lookup.answer(slots())).append_column(
             "label", pa.array(labels, pa.large_string())
         )
+        if self._splitter and rows:
+            formats = [each.question.format for each in self._prompters]
+            merged = PieceAnswers(formats, self._splitter.column, merge=True).batches(pieces, [answers])
+            answers = pa.concat_batches(list(merged))
         arrays = self._columns.arrays(self._columns.settled(answers), rows)
         by_name = {field.name: array for field, array in zip(self._columns.fields, arrays, strict=True)}
         return pa.StructArray.from_arrays(

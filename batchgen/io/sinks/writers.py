@@ -29,7 +29,12 @@ def output_format(spec: OutputSpec, name: str) -> OutputFormat:
     if spec.format is None and suffix_of(name) in DATABASE_SUFFIXES:
         raise JobError(f"{name} is a database. Write `output: {{database: {spec.path}, table: NAME}}`.")
     is_other_workbook = format_of(name) == "xlsx" and suffix_of(name) != ".xlsx"
-    if found is None or found in ("json", "delta", "iceberg", "documents") or is_other_workbook or compression_of(name):
+    if (
+        found is None
+        or found in ("json", "delta", "iceberg", "documents")
+        or is_other_workbook
+        or compression_of(name)
+    ):
         raise JobError(
             f"The output {name} should end in .parquet, .arrow, .jsonl, .csv, .tsv or .xlsx,"
             " or in / for a folder of Parquet parts."

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
+from batchgen.io.columns import match_name
 from batchgen.prompts.cells import read_column
 from batchgen.quality.report.rows import LONGEST_CELL, ROWS, row_name
 from batchgen.quality.tables import Output
@@ -37,12 +38,16 @@ def marked_quotes(output: Output) -> list[Marked] | None:
         return None
     spans = dict(islice(_with_spans(output), ROWS))
     kept = {span["column"]: output.kept(span["column"]) for own in spans.values() for span in own}
-    marked = []
+    marked, split = [], output.work.job.split
+    start = ["_piece_start"] if split and not split.merge and "_piece_start" in output.columns else []
     for number, cells in output.rows(
-        list(spans), [*filter(None, kept.values()), output.key or "_status"]
+        list(spans), [*filter(None, kept.values()), *start, output.key or "_status"]
     ).items():
         for column, name in kept.items():
             if own := [span for span in spans[number] if span["column"] == column]:
+                if split and start and match_name([column], split.column):  # the cell is one piece
+                    by = int(cells[start[0]])
+                    own = [{**span, "start": span["start"] - by, "end": span["end"] - by} for span in own]
                 stretches = list(_stretches(quotable(cells[name]), own[:MOST_MARKS])) if name else None
                 more = max(0, len(own) - MOST_MARKS)
                 marked.append(Marked(row_name(output, number, cells), column, stretches, more))

@@ -112,7 +112,8 @@ def make_plan(
                 left = survey(scheduled.pending())
                 left_tokens = count_tokens(scheduled.pending(), left, common)
 
-            rows = scheduled.rows
+            merges = work.pieces is not work.output_source
+            rows = work.pieces.input_rows * samples if work.pieces and merges else scheduled.rows
             advice = [
                 *hidden_labels(prompters, scheduled.distinct(), has_system=job.system is not None),
                 *wasted_sharing(work, rows // samples, found.prompts, tokens.unique),

@@ -1,0 +1,1 @@
+"""`split`: a long cell is cut into pieces, each is asked, and their answers are merged."""
