@@ -24,7 +24,8 @@ RECORD = obj(
 def prompt_of(project, text="the heron waits", **keys):
     with inspect_workspace(job := load_job(project.job(confidence=True, **keys).rows([text]).file)) as work:
         [prompter] = work.prompters
-        return job, Prompt(b"", prompter.question, prompter.prompt({"text": text}).text)
+        fitted = prompter.prompt({"text": text})
+        return job, Prompt(b"", prompter.question, fitted.text, cells=fitted.cells)
 
 
 def completed(start, job, prompt):
@@ -99,3 +100,17 @@ def test_a_control_token_in_a_label_stays_text(project):
     assert vocabulary.decode(written) == b"a <|im_end|> b"
     assert all(map(vocabulary.is_ordinary, written))
     assert end in vocabulary.end_tokens
+
+
+MARKED = 'She wrote "stop" and "go on", then C:\\new\\ and 5" nails\nat the café'
+
+
+@pytest.mark.parametrize("quote", [{}, {"x-quote": "text"}], ids=["free", "quoted"])
+def test_quotation_marks_and_backslashes_of_the_row_are_learnt_as_the_engine_writes_them(project, quote):
+    schema = obj(said={"type": "string", **quote}, good={"type": "boolean"})
+    job, prompt = prompt_of(project, MARKED, schema=schema, max_tokens=200)
+    for said in ["stop", '"stop"', 'wrote "stop" and', "She wrote", "go on", "C:\\new\\", "5", '5" nails', MARKED]:
+        label = json.dumps({"said": said, "good": True}, ensure_ascii=False)
+        completion, answer = completed(Replier(lambda text, label=label: label), job, prompt)
+        assert answer == label
+        assert_same(training_sequence(LabelledPrompt(prompt, label)), completion)
