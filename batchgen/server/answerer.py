@@ -15,7 +15,7 @@ from batchgen.server.asking import Replied, Unanswered
 from batchgen.server.client import UNREADABLE, Reply
 from batchgen.server.confidence import field_confidences
 from batchgen.server.reading import read_answer
-from batchgen.server.requests import Dialect
+from batchgen.server.requests import Dialect, own_choices
 from batchgen.server.threads import SendingThreads
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
@@ -146,4 +146,7 @@ def _answer(prompt: Prompt, replied: Replied) -> Answer:
     if reason := _SPOILT.get(reply.finish_reason or ""):
         return Answer("error", None, reason, retryable=True)
     cut_at = question.max_tokens if reply.finish_reason == "length" else None
-    return read_answer(question.format, reply.text, wrapped=replied.constraint.wraps, cut_at=cut_at)
+    answer = read_answer(question.format, reply.text, wrapped=replied.constraint.wraps, cut_at=cut_at)
+    if answer.text and (choices := own_choices(prompt)) and answer.text not in choices:
+        return replace(answer, text=answer.text.strip())
+    return answer

@@ -64,10 +64,11 @@ class Asker:
     ) -> tuple[Reply, Constraint, Body]:
         """A constraint is given up only when the same prompt is taken without it."""
         dialect, form = self._dialect, prompt.question.format
-        left, first_refusal = list(dialect.constraints(form)), None
+        left, first_refusal = list(dialect.constraints(prompt)), None
         while True:
             body = dialect.body(prompt, messages, left[0])
-            control = dialect.with_budget(body | {"messages": [_CONTROL]}, 16)
+            general = dialect.body(prompt, messages, left[-1]) if left[0].per_row else body
+            control = dialect.with_budget(general | {"messages": [_CONTROL]}, 16)
             try:
                 reply = self._sender.send(client, body, control)
             except (TooLong, BreaksServer):

@@ -1,7 +1,8 @@
 """The ways to ask a server for an answer of some form. It refuses those that it does not know."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from batchgen.grammar import AnswerFormat
@@ -19,6 +20,7 @@ class Constraint:
     body: dict[str, Any] = field(default_factory=dict)  # what it adds to a request
     wraps: bool = False  # whether the answer is the one property of an object
     labels: dict[str, list[str]] = field(default_factory=dict)  # each listed property's values, as JSON
+    per_row: bool = False  # whether it lists one row's own choices
 
 
 _NONE = Constraint("no constraint")
@@ -30,14 +32,24 @@ def constraints(form: AnswerFormat) -> list[Constraint]:
     if isinstance(form, JsonFormat):
         return [*_for_schema(form), _NONE]
     if isinstance(form, Choices):
-        labels = list(form.texts)
-        return [_schema("the choices", schemas.wrapped({"type": "string", "enum": labels})), _NONE]
+        return [_among(form.texts), _NONE]
+    if form.listed is not None:
+        return of_row(())
     if (regex := form.form.get("regex")) is not None:
         pattern = portable_pattern(parse_pattern(regex, search=False, dialect="python").required[0])
         return [_schema("the regex", schemas.wrapped({"type": "string", "pattern": pattern})), _NONE]
     if (grammar := form.form.get("grammar")) is not None:
         return [Constraint("the grammar", {"structured_outputs": {"grammar": grammar}}), _NONE]  # vLLM's
     return [_NONE]
+
+
+def of_row(choices: Sequence[str]) -> list[Constraint]:
+    """For a row that has its own choices."""
+    return [replace(_among(choices), per_row=True), _NONE]
+
+
+def _among(choices: Sequence[str]) -> Constraint:
+    return _schema("the choices", schemas.wrapped({"type": "string", "enum": list(choices)}))
 
 
 def _for_schema(form: JsonFormat) -> list[Constraint]:

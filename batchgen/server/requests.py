@@ -14,7 +14,7 @@ from batchgen.answering.local import RETRY_TEMPERATURE
 from batchgen.grammar import AnswerFormat
 from batchgen.job.spec import ModelSpec
 from batchgen.prompts.chat import Message
-from batchgen.server.constraints import Constraint, constraints
+from batchgen.server.constraints import Constraint, constraints, of_row
 from batchgen.server.failures import Refused
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,12 @@ def messages_of(prompt: Prompt) -> list[Message]:
     return own if own[0]["role"] == "system" else preamble.messages() + own
 
 
+def own_choices(prompt: Prompt) -> Sequence[str]:
+    """Empty unless the job has `choices: {column}`."""
+    column = prompt.question.format.listed
+    return () if column is None else (prompt.drawn_from or {}).get(column, ())
+
+
 class Dialect:
     """Learns from the server's refusals. The threads that send share one."""
 
@@ -45,16 +51,20 @@ class Dialect:
         self._constraints: WeakKeyDictionary[AnswerFormat, Sequence[Constraint]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def constraints(self, form: AnswerFormat) -> Sequence[Constraint]:
-        """Those to try, in order. Once the server has taken one, it is the only one."""
+    def constraints(self, prompt: Prompt) -> Sequence[Constraint]:
+        """Those to try, in order. Once the server has taken one that suits all rows, it is the only one."""
+        form = prompt.question.format
         with self._lock:
             if form not in self._constraints:
                 self._constraints[form] = constraints(form)
-            return self._constraints[form]
+            known = self._constraints[form]
+        return of_row(own_choices(prompt)) if known[0].per_row else known
 
     def keep(self, form: AnswerFormat, taken: Constraint, refusal: Refused | None) -> None:
         with self._lock:
-            if refusal and len(self._constraints[form]) > 1:
+            if len(self._constraints[form]) == 1:  # it is settled, whatever one row's choices needed
+                return
+            if refusal:
                 log.warning(
                     "The server refuses the answer's exact form (%s), so it is asked with %s. "
                     "Every answer is still checked here.",

@@ -2,6 +2,8 @@
 
 import logging
 import random
+import signal
+import subprocess
 import threading
 import time
 from itertools import count, pairwise
@@ -12,7 +14,7 @@ import batchgen
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.server import sending
 from tests.support.chat_server import DROP, NAME, Response, completion, error, ollama, serving
-from tests.support.jobs import echo
+from tests.support.jobs import BATCHGEN, echo
 
 KEY = "sk-test-0123456789abcdefghij"
 TEXTS = [f"row {number:02}" for number in range(60)]
@@ -248,6 +250,27 @@ def test_max_cost_is_passed_by_no_more_than_the_requests_in_flight(project, serv
         batchgen.run(project.file, max_cost=0)
     finished = batchgen.run(project.file, max_cost=100)
     assert len(server.bodies) == 60 and finished.cost == pytest.approx(60 * each - stopped["cost"])
+
+
+def test_ctrl_c_does_not_wait_for_a_request_that_hangs(project, serve):
+    hanging, released = threading.Event(), threading.Event()
+
+    def reply(prompt):
+        if "red" in prompt:  # it is asked last
+            hanging.set()
+            released.wait()
+        return echo(prompt)
+
+    serve(reply, model={"concurrency": 1})
+    with subprocess.Popen([BATCHGEN, "run", project.file]) as process:
+        try:
+            assert hanging.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            released.set()
+            process.kill()
+    assert project.run(None).ok == 3
 
 
 def test_prompts_go_in_sorted_order(project, serve):

@@ -1,5 +1,6 @@
 """Each thing that a job can ask for, through a server."""
 
+import json
 import subprocess
 import sys
 
@@ -11,9 +12,9 @@ import pytest
 import batchgen
 from batchgen.errors import JobError
 from batchgen.job.file import load_job
-from tests.support.chat_server import NAME
+from tests.support.chat_server import NAME, error, openai, schema_of
 from tests.support.embedder import WordEmbedder
-from tests.support.jobs import ROOT, echo
+from tests.support.jobs import ROOT, echo, obj
 
 SERVED = {"name": NAME, "server": "http://127.0.0.1:1/v1"}  # for jobs that are refused before any request
 
@@ -78,6 +79,43 @@ def test_labels_take_the_servers_place_and_show_as_examples(project, serve, monk
     project.job(labels={"input": "labels.parquet", "nearest": 1}, embedder=embedder.name).run(None)
     assert project.column("said") == ["RED", "green", "blue"] and sorted(server.asked) == ["blue", "green"]
     assert [each["content"] for each in server.bodies[0]["messages"][1:3]] == ["red", '{"said": "RED"}']
+
+
+def test_a_quote_is_looked_up_in_its_row(project, serve):
+    def reply(prompt):
+        return json.dumps({"said": '"red" \\' if "fox" in prompt and "assistant" in prompt else "crimson"})
+
+    server = serve(reply, openai)
+    project.job(schema=obj(said={"type": "string", "x-quote": "text"}), max_error_rate=1)
+    project.rows(['a "red" \\ fox', "a heron"]).run(None)
+    assert (project.column("said"), project.column("_status")) == (['"red" \\', None], ["ok", "error"])
+    assert project.column("_spans")[0] == [{"path": "/said", "column": "text", "start": 2, "end": 9}]
+    assert len(server.bodies) == 2 + 4 and "x-quote" not in json.dumps(schema_of(server.bodies[0]))
+
+
+def test_a_rows_own_choices_are_its_constraint(project, serve):
+    def reply(prompt):
+        schema = schema_of(server.bodies[-1])
+        return json.dumps({"answer": schema["properties"]["answer"]["enum"][-1]}) if schema else "7\n"
+
+    server = serve(reply, openai, model={"concurrency": 1})
+    among = [["red", 'say "x"'], list(map(str, range(1001))), ["blue", " moss "]]  # the second is refused
+    project.job(schema=None, choices={"column": "among"}).rows(["a", "b", "c"], among=among).run(None)
+    assert project.column("result") == ['say "x"', "7", " moss "]
+    asked = [body for body in server.bodies if body["max_completion_tokens"] > 1]  # not a test for a cut
+    assert [bool(schema_of(body)) for body in asked] == [True, False, True]
+
+
+def test_a_rows_own_choices_are_checked_where_the_server_takes_no_constraint(project, serve):
+    server = serve(
+        lambda prompt: " red\n",
+        lambda body: error(400, "No schemas.") if schema_of(body) else None,
+        model={"concurrency": 1},
+    )
+    project.job(schema=None, choices={"column": "among"}, max_error_rate=1)
+    project.rows(["a", "b"], among=[["red", "blue"], ["green", "blue"]]).run(None)
+    assert (project.column("result"), server.refused) == (["red", None], 1)
+    assert "not one of the row's choices" in project.column("_error")[1]
 
 
 def test_sql(project, serve):
