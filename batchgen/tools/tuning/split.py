@@ -51,9 +51,13 @@ def split_labels(prompters: Sequence[Prompter], options: TuningOptions, seed: in
     splits = []
     for prompter in prompters:
         rows, columns = _usable(prompter, options.limit), prompter.wording.columns
-        draws = sorted((_draw(seed, identity(row.cells, columns)), n) for n, row in enumerate(rows))
+        draws = sorted(
+            (1.0 if _is_example(prompter, row) else _draw(seed, identity(row.cells, columns)), n)
+            for n, row in enumerate(rows)
+        )
         count = min(MOST_HELD_OUT, sum(draw < options.held_out for draw, _ in draws))
-        count = min(max(count, FEWEST_HELD_OUT), len(rows) // 2) if options.held_out else 0
+        most = min(len(rows) // 2, sum(draw < 1 for draw, _ in draws))
+        count = min(max(count, FEWEST_HELD_OUT), most) if options.held_out else 0
         drawn = [rows[n] for _, n in draws]
         splits += [_split(prompter, drawn[count:], drawn[:count])] if rows else []
     if (found := count_rows([[*each.training, *each.held_out] for each in splits])) < FEWEST_LABELS:
@@ -75,6 +79,15 @@ def _usable(prompter: Prompter, limit: int | None) -> list[LabelledRow]:
     if partial := sum(not row.label.whole for row in labels.rows.values()):
         log.warning("%s labelled rows lack some fields%s, and are not used.", f"{partial:,}", of)
     return sorted(labels.whole, key=lambda row: row.number)[:limit] if labels.rows else []
+
+
+def _is_example(prompter: Prompter, row: LabelledRow) -> bool:
+    """Whether the job's `examples` show the row with its answer, so that it cannot be held out."""
+    shown = prompter.question.preamble.examples
+    if not shown or isinstance(prompter.prompt(row.cells), Unfit):
+        return False
+    own = prompter.question.model.tokenizer.shield(prompter.wording.render(row.cells))
+    return any(asked == own for asked, _ in shown)
 
 
 def _draw(seed: int, row: bytes) -> float:

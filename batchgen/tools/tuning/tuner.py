@@ -123,6 +123,8 @@ def tune_job(
 
 def _untuned(job: Job, path: Path) -> Job:
     """The job without an adapter. Raises for what can be told before any label is read."""
+    if job.split:
+        raise job.error(("split",), "asks pieces, and labels are of whole rows. Tune with --set split=null.")
     if job.labels is None:
         raise job.error(("labels",), "is missing. Name the table of right answers to train on.")
     if job.model.server:

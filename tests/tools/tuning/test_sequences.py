@@ -109,7 +109,17 @@ MARKED = 'She wrote "stop" and "go on", then C:\\new\\ and 5" nails\nat the caf√
 def test_quotation_marks_and_backslashes_of_the_row_are_learnt_as_the_engine_writes_them(project, quote):
     schema = obj(said={"type": "string", **quote}, good={"type": "boolean"})
     job, prompt = prompt_of(project, MARKED, schema=schema, max_tokens=200)
-    for said in ["stop", '"stop"', 'wrote "stop" and', "She wrote", "go on", "C:\\new\\", "5", '5" nails', MARKED]:
+    for said in [
+        "stop",
+        '"stop"',
+        'wrote "stop" and',
+        "She wrote",
+        "go on",
+        "C:\\new\\",
+        "5",
+        '5" nails',
+        MARKED,
+    ]:
         label = json.dumps({"said": said, "good": True}, ensure_ascii=False)
         completion, answer = completed(Replier(lambda text, label=label: label), job, prompt)
         assert answer == label

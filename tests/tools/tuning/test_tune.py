@@ -202,6 +202,22 @@ def test_held_out_rows_are_neither_labelled_nor_shown(job, adapter, monkeypatch,
     assert batchgen.tune(job.file, adapter, **QUICK).after is not None
 
 
+def test_a_row_that_the_job_shows_as_an_example_is_not_held_out(job):
+    [split] = splits_of(job)
+    shown = texts(split.held_out)
+    job.job(examples=[{"input": {"text": text}, "output": {"colour": text.split()[-1]}} for text in shown])
+    [split] = splits_of(job)
+    assert shown <= texts(split.training) and len(split.held_out) == 2
+
+
+def test_a_folder_of_labels(job, adapter):
+    (folder := job.folder / "labels").mkdir()
+    for start in (0, 6):
+        pq.write_table(pa.table(labelled(6, start)), folder / f"from {start}.parquet")
+    result = batchgen.tune(job.job(labels="labels").file, adapter, **QUICK)
+    assert result.trained_rows + result.held_out_rows == 12
+
+
 def test_without_examples_it_trains_what_the_bare_job_would_and_run_notices(job, adapter, tmp_path, cli):
     batchgen.tune(job.file, tmp_path / "bare", **QUICK)
     job.job(examples=EXAMPLES)
@@ -264,6 +280,8 @@ def test_another_jobs_output_and_labels_by_key(job, adapter):
     ("keys", "arguments", "message"),
     [
         ({"labels": None}, [], "labels: is missing"),
+        ({"split": "text"}, [], "`labels` needs whole rows"),
+        ({"split": "text", "labels": None}, [], "--set split=null"),
         ({}, ["--limit", 9], "at least 10 different rows"),
         ({}, ["--held-out", 10], "`held_out` should be less than or equal to 0.5"),
         ({}, ["--epochs", 0], "`epochs` should be greater than 0"),
