@@ -36,6 +36,7 @@ class LabelledRow:
     cells: Row  # those by which it is matched, in the input's types
     values: Mapping[str, Any]  # by field
     label: Label
+    place: str  # as a message names it: with several files, in its own
 
 
 def identity(row: Row, columns: Sequence[str]) -> bytes:
@@ -93,9 +94,8 @@ class LabelReader:
                         self._fault(f"{places} are one row, with `{other}` as {both}")
                         continue
                     values = {**earlier.values, **values}
-                rows[own] = LabelledRow(
-                    earlier.number if earlier else number, cells, values, self._label(values)
-                )
+                first = earlier.number if earlier else number
+                rows[own] = LabelledRow(first, cells, values, self._label(values), self._place(first))
             except (ValueError, JobError) as error:
                 self._fault(f"{self._place(number)}: {str(error).replace('the output', 'the label', 1)}")
         self.refuse()

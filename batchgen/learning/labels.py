@@ -50,7 +50,7 @@ class LabelledRows:
     def stray(self, labelled: LabelledRow, row: Row) -> str | None:
         """What is wrong with a label that quotes, or chooses, what its row does not have."""
         problem = self.wording.drawn.problem(labelled.label.text, row) if self.wording.drawn else None
-        return problem and f"row {labelled.number:,}: {problem}"
+        return problem and f"{labelled.place}: {problem}"
 
     def examples(self, rows: Sequence[Row]) -> Sequence[Turns]:
         if not self.nearest or not rows:

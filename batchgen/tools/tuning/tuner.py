@@ -133,7 +133,9 @@ def _untuned(job: Job, path: Path) -> Job:
         raise job.error(("model", "long_context"), "cannot be tuned with. Remove it.")
     require_extra("learn", "peft")
     check_answerer(on_this_machine(job))
-    if (own := job.model.adapter) and (job.base / Path(own).expanduser()).resolve() != path:
+    if not (own := job.model.adapter):
+        return job
+    if (job.base / Path(own).expanduser()).resolve() != path:
         log.warning("The job's adapter, %s, is left out: the new one is to take its place.", own)
     return job.model_copy(update={"model": job.model.model_copy(update={"adapter": None})})
 
@@ -178,7 +180,7 @@ def _fingerprint(work: Workspace, splits: Sequence[Split], options: TuningOption
 def _trainable(splits: Sequence[Split], progress: _Progress) -> tuple[list[LabelledPrompt], int]:
     """The prompts whose labels the model could write, and the most tokens that any has."""
     prompts, longest, used = [], 0, set()
-    left_out: dict[str, list[int]] = defaultdict(list)
+    left_out: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for split in splits:
         for row, prompt in zip(split.training, split.prompts(), strict=True):
             progress.watch(progress.result)
@@ -188,13 +190,13 @@ def _trainable(splits: Sequence[Split], progress: _Progress) -> tuple[list[Label
                     raise Unwritable(too_long if prompt.kind == "too long" else prompt.reason)
                 longest = max(longest, len(training_sequence(prompt).tokens))
             except Unwritable as error:
-                left_out[str(error)].append(row.number)
+                left_out[str(error)].append((row.number, row.place))
             else:
                 prompts.append(prompt)
                 used.add(row.number)
     notes = [
         f"{len(rows):,} of the labels cannot be trained on, since {reason}: see "
-        f"row{'s' * (len(rows) > 1)} {', '.join(map(str, sorted(rows)[:_NAMED_ROWS]))}."
+        f"{', '.join(place for _, place in sorted(rows)[:_NAMED_ROWS])}."
         for reason, rows in islice(left_out.items(), _NAMED_ROWS)
     ]
     if not prompts:

@@ -1,6 +1,7 @@
 """`batchgen tune` from end to end, on a tiny random model that can learn which word a row ends with."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -210,12 +211,13 @@ def test_a_row_that_the_job_shows_as_an_example_is_not_held_out(job):
     assert shown <= texts(split.training) and len(split.held_out) == 2
 
 
-def test_a_folder_of_labels(job, adapter):
+def test_a_folder_of_labels(job, adapter, caplog):
     (folder := job.folder / "labels").mkdir()
     for start in (0, 6):
         pq.write_table(pa.table(labelled(6, start)), folder / f"from {start}.parquet")
-    result = batchgen.tune(job.job(labels="labels").file, adapter, **QUICK)
-    assert result.trained_rows + result.held_out_rows == 12
+    pq.write_table(pa.table({"text": ["long " * 9000], "gold_colour": ["red"]}), folder / "last.parquet")
+    assert batchgen.tune(job.job(labels="labels").file, adapter, held_out=0, **QUICK).trained_rows == 12
+    assert re.search(r"see row 1 of \S*last.parquet", caplog.text)
 
 
 def test_without_examples_it_trains_what_the_bare_job_would_and_run_notices(job, adapter, tmp_path, cli):
