@@ -6,7 +6,18 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-Phase = Literal["starting", "calibrating", "planning", "loading", "generating", "publishing", "done"]
+Phase = Literal[
+    "starting",
+    "calibrating",
+    "planning",
+    "loading",
+    "teaching",
+    "scoring",
+    "testing",
+    "generating",
+    "publishing",
+    "done",
+]
 
 _TIMELINE_POINTS = 100
 
@@ -90,6 +101,10 @@ class Summary(Usage, Result):
     """Rows that were not skipped, although every column that a prompt uses is empty or only white space."""
     cost: float | None = None
     """With `model.price`: what this run's requests cost."""
+    by_student: int = 0
+    """Rows that took any answer from a cascade's student, and none from the labels."""
+    cascade: dict[str, Any] | None = None
+    """With `cascade`: what was promised and measured. docs/cascades.md lists its keys."""
 
     @property
     def elapsed(self) -> float:

@@ -1,6 +1,7 @@
 """`batchgen plan`"""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -74,8 +75,12 @@ def _figures(plan: "Plan") -> dict[str, str]:
             f"about {show_amount(plan.cost)}, or {show_amount(plan.most_cost)} if every answer uses all of "
             "max_tokens"
         )
+    if cascade := plan.cascade:
+        figures["Cascade"] = _cascade(cascade)
+        if cascade["teacher"] == "labels":
+            figures = {name: figures[name] for name in ("Rows", "Labelled", "Cascade")}
     if (estimate := plan.estimate) and estimate.sample_prompts:
-        figures["Run time"] = (
+        figures["Run time" + " with no student" * bool(plan.cascade)] = (
             f"about {show_duration(estimate.run_seconds)} on {plan.server or 'this machine'}, "
             f"after {show_duration(estimate.load_seconds)} of loading "
             f"({estimate.sample_prompts:,} prompts took {show_duration(estimate.sample_seconds)})"
@@ -83,3 +88,12 @@ def _figures(plan: "Plan") -> dict[str, str]:
     elif estimate:
         figures["Run time"] = "no prompt needs the model"
     return {name: text for name, text in figures.items() if isinstance(text, str)}
+
+
+def _cascade(cascade: Mapping[str, Any]) -> str:
+    if cascade["teacher"] == "labels":
+        return "a student of the labels answers the other rows, and no model is loaded"
+    if cascade["reason"]:
+        return f"no student will be taught, since {cascade['reason']}"
+    took = f", about {show_duration(cascade['sample_seconds'])}" if cascade["sample_seconds"] else ""
+    return f"the samples take at least {cascade['sample_prompts']:,} prompts{took}"

@@ -57,9 +57,8 @@ def _describe_row(row: "PreviewRow", shared: str, full: bool) -> str:
         if asked.prompt is None:
             lines.append(f"{heading}: not asked, because {asked.problem}")
         else:
-            lines.append(
-                f"{heading}: {asked.tokens:,} tokens" + (f"; {asked.problem}" if asked.problem else "")
-            )
+            size = f": {asked.tokens:,} tokens" if asked.tokens else ""  # a student reads no tokens
+            lines.append(heading + size + (f"; {asked.problem}" if asked.problem else ""))
             lines.append(_quoted(asked.prompt.removeprefix(shared), full))
     if row.answer and any(asked.prompt is not None for asked in row.prompts):
         lines.append(columns(list(_answer_lines(row.answer)), "<<<", 2))

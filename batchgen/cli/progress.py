@@ -19,6 +19,9 @@ _DOING = {
     "calibrating": "Calibrating",
     "planning": "Planning",
     "loading": "Loading the model",
+    "teaching": "Teaching the student",
+    "scoring": "The student is answering",
+    "testing": "Testing the student",
     "publishing": "Writing the output",
 }
 
@@ -93,4 +96,6 @@ def _describe(summary: Summary, pace: Pace, now: float) -> str:
     if summary.phase == "generating":
         return pace.describe(summary, now)
     so_far = f": {summary.rows:,} rows read" if summary.phase == "planning" and summary.rows else ""
+    if summary.phase in ("teaching", "testing") and summary.remaining:
+        so_far = f": {summary.generated:,} prompts answered, {summary.remaining:,} to go in this round"
     return _DOING[summary.phase] + so_far

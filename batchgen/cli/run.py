@@ -1,6 +1,7 @@
 """`batchgen run`"""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from batchgen.pipeline.progress import Options
 
 log = logging.getLogger(__name__)
+
+_NAMED_LABELS = 5
 
 
 def resumable(command: Command) -> Command:
@@ -109,6 +112,8 @@ def describe(summary: Summary) -> str:
         result += f" {summary.by_label:,} came from the labels."
     if summary.empty:
         result += f" {summary.empty:,} of them had only empty cells, which `skip_empty: true` would skip."
+    if summary.cascade:
+        result += f"\n{_cascade(summary, summary.cascade)}"
     if not summary.generated:
         return f"{result}\nNothing needed the model. {summary.reused:,} answers were reused."
     took, loading = show_duration(summary.run_seconds), show_duration(summary.load_seconds)
@@ -120,3 +125,28 @@ def describe(summary: Summary) -> str:
         f"{summary.computed_tokens:,} of {summary.prompt_tokens + summary.output_tokens:,} tokens computed "
         f"({summary.saved_share:.0%} saved), on {place}.{cost}"
     )
+
+
+def _cascade(summary: Summary, found: Mapping[str, Any]) -> str:
+    answered = f"The student answered {summary.by_student:,} rows"
+    if found["teacher"] == "labels":
+        held_out = f"{found['held_out_rows']:,} held-out labels"
+        return f"{answered}. Its accuracy on {held_out} is {_share(found, 'accuracy')}."
+    lines = [f"The model answered{' the rest' * bool(summary.by_student)}: {found['reason']}."] * bool(
+        found["reason"]
+    )
+    if summary.by_student:
+        promise = f"at least {found['at_least']:.1%} of all rows agree with the model"
+        lines.insert(0, f"{answered}. With {100 * (1 - found['risk']):g}% certainty, {promise}.")
+        weak = [
+            f"{field} = {label!r:.60} in {_share(each, 'agreement')}"
+            for field, labels in found["labels"].items()
+            for label, each in sorted(labels.items(), key=lambda pair: pair[1]["interval"][1])
+            if each["interval"][1] < found["agreement"]
+        ]
+        lines += [f"Some labels agree less often: {'; '.join(weak[:_NAMED_LABELS])}."] * bool(weak)
+    return "\n".join(lines)
+
+
+def _share(found: Mapping[str, Any], name: str) -> str:
+    return f"{found[name]:.1%} ({found['interval'][0]:.1%} to {found['interval'][1]:.1%})"

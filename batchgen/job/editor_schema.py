@@ -61,6 +61,12 @@ _DESCRIPTIONS = {
         "cluster": "Run on Ray, and not in this process.",
         "labels": "A table of right answers, in any form that `input` takes. They take the model's place.",
         "embedder": "The sentence embedder that finds similar rows: a folder, or name[@revision] on the Hub.",
+        "cascade": "Train a fast student as the job runs, to answer rows in the model's place.",
+    },
+    "CascadeSpec": {
+        "teacher": "Who teaches the student. With `labels` it answers every row, and no model is loaded.",
+        "agreement": "The least share of output rows that must equal the model's answer in every field.",
+        "risk": "The chance that the agreement falls short.",
     },
     "LabelsSpec": {
         "input": "The table, with the label of each field X in a column gold_X.",
@@ -176,6 +182,9 @@ def job_schema() -> Schema:
         section.pop("description", None)  # a docstring, which is for those who read the source
         for key, value in section.get("properties", {}).items():
             section["properties"][key] = _property(name, key, value)
+    teacher = {"properties": {"teacher": {"const": "labels"}}, "required": ["teacher"], "type": "object"}
+    root["if"] = {"properties": {"cascade": teacher}, "required": ["cascade"]}
+    root["else"] = {"required": root.pop("required")}
     return {
         "$schema": GenerateJsonSchema.schema_dialect,
         "title": "batchgen job",

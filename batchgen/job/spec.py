@@ -150,6 +150,9 @@ class ModelSpec(Section):
         return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(str(value), value)
 
 
+NO_MODEL = ModelSpec(name="none")  # of a job that the labels teach, and that names no model
+
+
 class ClusterSpec(Section):
     address: str | None = None
     workers: Count | None = None
@@ -199,6 +202,24 @@ class SplitSpec(Section):
     def _room_for_more(self) -> Self:
         if self.tokens is not None and self.overlap >= self.tokens:
             raise ValueError("`overlap` must be less than `tokens`. Lower it")
+        return self
+
+
+class CascadeSpec(Section):
+    teacher: Literal["model", "labels"] = "model"
+    agreement: Annotated[float, Field(gt=0, le=1), BeforeValidator(_not_boolean)] | None = None
+    risk: float = Field(default=0.05, gt=0, lt=1)
+
+    @property
+    def terms(self) -> list[float]:
+        return [self.agreement or 1.0, self.risk]
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.teacher == "model" and self.agreement is None:
+            raise ValueError("needs `agreement`, as in {agreement: 0.95}, or else {teacher: labels}")
+        if self.teacher == "labels" and (given := sorted(self.model_fields_set - {"teacher"})):
+            raise ValueError(f"`{given[0]}` is about the model, which `teacher: labels` never asks. Keep one")
         return self
 
 
@@ -262,6 +283,7 @@ class Job(QuestionSpec):
     cluster: ClusterSpec | None = None
     labels: LabelsSpec | None = None
     embedder: PathText = "sentence-transformers/all-MiniLM-L6-v2"
+    cascade: CascadeSpec | None = None
 
     _origin: Origin = PrivateAttr(default_factory=Origin)
 
@@ -277,11 +299,19 @@ class Job(QuestionSpec):
         return job
 
     def _validate(self, values: Mapping[str, Any], origin: Origin) -> None:
+        cascade = values.get("cascade")
+        teacher = (
+            cascade.get("teacher") if isinstance(cascade, Mapping) else getattr(cascade, "teacher", None)
+        )
+        if teacher == "labels" and values.get("model") is None:
+            values = {**values, "model": NO_MODEL}
         try:
             self.__pydantic_validator__.validate_python(dict(values), self_instance=self)
         except ValidationError as error:
             raise JobError(explain(error, type(self), origin.where)) from None
         self._origin = origin
+        if self.model is NO_MODEL:
+            self.model_fields_set.discard("model")
         self._check_combinations()
         if (draft := self.engine.draft_model) and (folder := self.base / Path(draft).expanduser()).is_dir():
             vars(self)["engine"] = self.engine.model_copy(update={"speculate": str(folder)})
@@ -293,6 +323,11 @@ class Job(QuestionSpec):
     @property
     def name(self) -> str:
         return self._origin.file.stem if self._origin.file else "job"
+
+    @property
+    def taught_by_labels(self) -> bool:
+        """Whether a student answers every row, with no language model."""
+        return self.cascade is not None and self.cascade.teacher == "labels"
 
     @property
     def asked(self) -> Mapping[str | None, QuestionSpec]:
@@ -339,7 +374,7 @@ class Job(QuestionSpec):
     def _check_split(self, split: SplitSpec) -> None:
         others: dict[str, object] = {
             "labels": self.labels,
-            "cascade": getattr(self, "cascade", None),
+            "cascade": self.cascade,
             "messages": self.messages,
         }
         others["calibrate"] = any(each.calibrate for each in self.asked.values())
@@ -362,6 +397,8 @@ class Job(QuestionSpec):
             raise self.error(("chat",), "`messages` need the chat template. Remove `chat: false`.")
         if self.examples and self.messages is not None:
             raise self.error(("examples",), "need a `prompt`. With `messages`, put the turns in that column.")
+        if self.taught_by_labels and self.labels is None:
+            raise self.error(("cascade", "teacher"), "needs `labels` to learn from. Name a table of them.")
         if self.labels and self.labels.nearest and self.messages is not None:
             raise self.error(("labels", "nearest"), "needs a `prompt`, to show the labelled rows with.")
         if self.examples and self.questions:

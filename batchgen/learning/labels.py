@@ -11,6 +11,7 @@ import pyarrow as pa
 from batchgen.errors import JobError
 from batchgen.gold.columns import GoldColumn, gold_columns
 from batchgen.gold.fields import AnswerField, answer_fields
+from batchgen.grammar import AnswerFormat
 from batchgen.io.columns import match_name
 from batchgen.io.sinks.writers import TRIAL, tagged
 from batchgen.io.sources.opening import open_source, source_stamp
@@ -90,9 +91,9 @@ class LabelledRows:
         others = [
             each for each in map(self.whole.__getitem__, positions) if identity(each.cells, columns) != own
         ]
-        return [(self._asked(each), each.label.text) for each in reversed(others[: self.nearest])]
+        return [(self.asked(each), each.label.text) for each in reversed(others[: self.nearest])]
 
-    def _asked(self, row: LabelledRow) -> str:
+    def asked(self, row: LabelledRow) -> str:
         try:
             return self.wording.render(row.cells)
         except Exception as error:  # a template runs the user's expressions
@@ -110,8 +111,23 @@ def with_labels(
     embedder: Embedder,
 ) -> list[Prompter]:
     """`schema` is the input's. There is no `table` where rows come a few at a time, as in SQL."""
-    if (spec := job.labels) is None:
+    if job.labels is None:
         return list(prompters)
+    questions = [(each.name, each.wording, each.question.format) for each in prompters]
+    labelled = read_labels(job, questions, schema, table, scratch, embedder)
+    return [replace(each, labels=rows) for each, rows in zip(prompters, labelled, strict=True)]
+
+
+def read_labels(
+    job: Job,
+    questions: Sequence[tuple[str | None, Wording, AnswerFormat]],
+    schema: pa.Schema,
+    table: Source | None,
+    scratch: Path,
+    embedder: Embedder,
+) -> list[LabelledRows]:
+    spec = job.labels
+    assert spec is not None
     with job.blame("labels"):
         source = _open(job, spec, scratch)
         names = source.schema.names
@@ -125,22 +141,22 @@ def with_labels(
         in_input = isinstance(spec.input, InputSpec) and spec.input == job.input
         _warn_of_unread(source, found, spec.prefix)
         labelled = []
-        for each in prompters:
-            gold = [column for field, column in found.items() if column and field.question == each.name]
-            matched = _matched(job, each.wording, names, schema, has_key=table is not None) if gold else []
+        for name, wording, answer_format in questions:
+            gold = [column for field, column in found.items() if column and field.question == name]
+            matched = _matched(job, wording, names, schema, has_key=table is not None) if gold else []
             reader = LabelReader(
-                spec, source, each.question.format, gold, pa.schema(map(schema.field, matched)), in_input
+                spec, source, answer_format, gold, pa.schema(map(schema.field, matched)), in_input
             )
             rows = LabelledRows(
-                reader.read() if gold else {}, matched, each.wording, spec.nearest, table, embedder
+                reader.read() if gold else {}, matched, wording, spec.nearest, table, embedder
             )
-            if each.wording.drawn and gold:
+            if wording.drawn and gold:
                 in_order = sorted(rows.with_cells, key=lambda row: row.number)
                 reader.refuse(filter(None, (rows.stray(row, row.cells) for row in in_order)))
             labelled.append(rows if rows.nearest and gold and rows.whole else replace(rows, nearest=0))
         if spec.nearest and not any(rows.nearest for rows in labelled):
             raise JobError("`nearest` needs rows that have a label for every field, and there are none.")
-    return [replace(each, labels=rows) for each, rows in zip(prompters, labelled, strict=True)]
+    return labelled
 
 
 def labels_stamp(job: Job) -> str | None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
 from batchgen.job.spec import Job, QuestionSpec
-from batchgen.learning.merging import LABEL, MODEL, merge_labels
+from batchgen.learning.merging import LABEL, MODEL, STUDENT, merge_labels
 from batchgen.pipeline.spans import SPANS, joined_spans, spans_of
 from batchgen.questions.checks import Row
 
@@ -75,7 +75,7 @@ class AnswerColumns:
             structs = (pa.struct(part.fields) for part in self._parts)
             self.fields = [*map(pa.field, self._names, structs), _STATUS, _ERROR, _FILLED]
             self.fields += [SPANS] * bool(self.quoted)
-        self._has_source = job.labels is not None
+        self._has_source = bool(job.labels or job.cascade)
         self.fields = [*self.fields, *[_SOURCE] * self._has_source]
         for name, part in zip(job.questions or (), self._parts, strict=False):
             if clash := first_clash([field.name for field in part.fields]):
@@ -87,10 +87,12 @@ class AnswerColumns:
         return merge_labels(answers, [part.format for part in self._parts])
 
     def sources(self, answers: pa.RecordBatch) -> pa.Array:
-        """Each row's `_source`. Any labelled field makes it `label`, and a skipped row has none."""
-        labelled = answers["label"].is_valid().to_numpy(zero_copy_only=False)
-        ranks = np.where(labelled, 2, severity(answers["status"]) != STATUSES.index("skipped"))
-        return pa.array([None, MODEL, LABEL]).take(ranks.reshape(-1, self.slots_per_row).max(axis=1))
+        """Each row's `_source`: `label` if any field is, then `student` likewise. A skipped row has none."""
+        ranks = (severity(answers["status"]) != STATUSES.index("skipped")).astype(np.int8)
+        if "by_student" in answers.schema.names:  # a SQL function has no student
+            ranks[answers["by_student"].to_numpy(zero_copy_only=False)] = 2
+        ranks[answers["label"].is_valid().to_numpy(zero_copy_only=False)] = 3
+        return pa.array([None, MODEL, STUDENT, LABEL]).take(ranks.reshape(-1, self.slots_per_row).max(axis=1))
 
     def arrays(self, answers: pa.RecordBatch, rows: Sequence[Row] = ()) -> list[pa.Array]:
         """`answers` are `settled`. `rows` has the `quoted` cells of each output row, if there are any."""

@@ -152,6 +152,8 @@ class History:
         for name in _COUNTS:
             setattr(summary, name, last["summary"][name])
         summary.by_label = last["summary"].get("by_label", 0)
+        summary.by_student = last["summary"].get("by_student", 0)
+        summary.cascade = last["summary"].get("cascade")
         summary.reused = last.get("answers", 0)
         return True
 

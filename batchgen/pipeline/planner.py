@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.answering.answerer import Answered, Prompt
+from batchgen.cascade.cascade import Cascade
 from batchgen.engine.pages import common_length
 from batchgen.engine.settings import Demand
 from batchgen.io.sources.source import Source
@@ -21,7 +22,8 @@ from batchgen.questions.checks import Check, Rejection, Row
 from batchgen.questions.fitting import Fitted, split_keyed
 from batchgen.questions.prompter import Prompter, RowPrompt
 from batchgen.questions.question import Question
-from batchgen.store.answers import StoredAnswer
+from batchgen.store.answers import AnswerStore, StoredAnswer
+from batchgen.store.keys import Mask
 from batchgen.store.worksheet import Counts, Slot, Worksheet
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Schedule:
     demand: Demand
     lookup: Lookup
     rejections: Mapping[bytes, Rejection]  # of stored answers, by key
+    cascade: Cascade | None = None
 
     @property
     def rows(self) -> int:
@@ -57,6 +60,14 @@ class Schedule:
 
     def distinct(self) -> Iterator[Prompt]:
         return self._prompts(self.sheet.distinct())
+
+    def chosen(self, prompts: Mask) -> Iterator[Prompt]:
+        return self._prompts(self.sheet.chosen(prompts))
+
+    def answers(self, store: AnswerStore) -> Iterator[pa.RecordBatch]:
+        """Each slot's, in order."""
+        stored = self.sheet.answers(store)
+        return self.cascade.fill(stored) if self.cascade else stored
 
     def failures(self) -> Iterator[list[Answered]]:
         """The errors of the rows that have no prompt, and whose failure is not stored yet."""

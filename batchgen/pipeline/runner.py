@@ -9,16 +9,17 @@ import pyarrow as pa
 from batchgen.io.sinks.sink import Sink
 from batchgen.io.sinks.writers import TRIAL
 from batchgen.job.spec import Job
-from batchgen.learning.merging import LABEL
+from batchgen.learning.merging import LABEL, STUDENT
 from batchgen.pipeline.answerers import check_answerer
 from batchgen.pipeline.assembly import Tally
+from batchgen.pipeline.by_student import StudentRun
 from batchgen.pipeline.generation import answer_pending
 from batchgen.pipeline.history import History, now
 from batchgen.pipeline.planner import Planner, Schedule
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.state import State
 from batchgen.pipeline.tables import Tables
-from batchgen.pipeline.workspace import open_workspace
+from batchgen.pipeline.workspace import Workspace, open_workspace
 from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Summary
 from batchgen.version import __version__
@@ -66,6 +67,9 @@ def run_job(job: Job, options: Options | None = None, summary: Summary | None = 
 
 def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
     """Does nothing when the last run's output is still the right one. The caller holds the sink's lock."""
+    if isinstance(rows, Workspace) and rows.job.taught_by_labels:
+        _run_student(rows, sink, progress)
+        return
     job, state, summary, options = rows.job, rows.state, progress.summary, progress.options
     with summary.loading():
         model = state.model
@@ -91,8 +95,32 @@ def run_rows(rows: Rows, sink: Sink, progress: Progress) -> None:
             planner.warn_of_empty_rows()
             done = answer_pending(job, model, schedule, state.store, progress)
             record.answers, record.repeatable = schedule.counts.keyed, done.repeatable
-            sink.publish(schema, _judged(rows, done.answers, progress), _metadata(rows, record.id))
+            about = {"model": summary.model, "revision": summary.revision or model.identity}
+            sink.publish(
+                schema, _judged(rows, done.answers, progress), _metadata(rows, record.id, summary) | about
+            )
         state.store.compact()
+
+
+def _run_student(work: Workspace, sink: Sink, progress: Progress) -> None:
+    """With `cascade: {teacher: labels}` the line is source -> student -> assemble -> sink."""
+    state, summary = work.state, progress.summary
+    summary.output, summary.state = sink.name, str(state.store.folder)
+    history, stamp = History(state.store, sink), work.stamp()
+    if not state.fresh and history.recall(stamp, summary):
+        return
+    schema, run = work.check(), StudentRun(work)
+    with work.job.blame("output"):
+        sink.check(schema, work.known())
+    with history.recording(stamp, summary, fresh=state.fresh) as record:
+        progress.enter("teaching")
+        run.teach(progress.report)
+        summary.cascade = run.report()
+        progress.enter("scoring")
+        answers = run.answers(progress.count_rows)
+        progress.enter("publishing")
+        metadata = _metadata(work, record.id, summary) | {"model": "a student of the labels"}
+        sink.publish(schema, _judged(work, answers, progress), metadata)
 
 
 def _judged(rows: Rows, answers: Iterator[pa.RecordBatch], progress: Progress) -> Iterator[pa.RecordBatch]:
@@ -103,7 +131,7 @@ def _judged(rows: Rows, answers: Iterator[pa.RecordBatch], progress: Progress) -
         progress.options.watch(summary)
     summary.ok, summary.truncated, summary.skipped, summary.errors = tally.statuses.values()
     summary.rows, summary.error_rate = sum(tally.statuses.values()), tally.new_failed / max(tally.new, 1)
-    summary.by_label = tally.sources[LABEL]
+    summary.by_label, summary.by_student = tally.sources[LABEL], tally.sources[STUDENT]
     for failure in tally.failures:
         log.warning("%s", failure)
     if summary.error_rate > rows.job.max_error_rate:
@@ -126,14 +154,12 @@ def _destination(tables: Tables, options: Options) -> Sink:
     return trial
 
 
-def _metadata(rows: Rows, run_id: str) -> dict[str, object]:
-    model = rows.state.model
+def _metadata(rows: Rows, run_id: str, summary: Summary) -> dict[str, object]:
     return {
         "version": __version__,
         "job": rows.job.as_json(),
-        "model": model.name,
-        "revision": model.revision or model.identity,
         **rows.metadata(),
+        **({"cascade": summary.cascade} if summary.cascade else {}),
         "written": now(),
         "run": run_id,
     }

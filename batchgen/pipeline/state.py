@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typing_extensions import TypedDict
 
-from batchgen.job.spec import Job
+from batchgen.job.spec import NO_MODEL, Job
 from batchgen.learning.embedder import Embedder
 from batchgen.model.interface import Model
 from batchgen.model.pinning import pin, pinned_model
@@ -35,6 +35,7 @@ class State:
     ) -> None:
         self.store = store
         self.scratch = scratch
+        self.only_looks = only_looks
         self.embedder = Embedder(job, store, scratch if only_looks else None)
         self._job = job
         self._fresh_note = f"fresh {hashlib.sha256(destination.encode()).hexdigest()[:16]}"
@@ -44,6 +45,8 @@ class State:
 
     @cached_property
     def model(self) -> Model:
+        if self._job.model is NO_MODEL:
+            raise self._job.error(("model",), "is missing, and this command needs one. Add it.")
         return pinned_model(self._job, None if self.fresh else self.store)
 
     @contextmanager

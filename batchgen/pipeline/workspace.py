@@ -6,11 +6,16 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
 
+from batchgen.cascade.cascade import Cascade
+from batchgen.cascade.table import Table
+from batchgen.cascade.targets import Target, find_targets
+from batchgen.errors import require_extra
 from batchgen.io.sources.duplicates import first_duplicate
 from batchgen.io.sources.source import Source
 from batchgen.job.locations import Locations
@@ -70,6 +75,13 @@ class Workspace:
             return self.pieces
         return self.tables.source
 
+    @cached_property
+    def targets(self) -> list[Target | None]:
+        """With `cascade`, what its student is to learn of each question."""
+        with self.job.blame("cascade"):
+            require_extra("learn", "sklearn")
+        return find_targets(self.job, self.tables.formats)
+
     def stamp(self) -> str | None:
         source, forms = self.tables.stamp(), self.tables.formats.values()
         if runs_user_code(self.job, self.tables.formats):
@@ -79,7 +91,7 @@ class Workspace:
             __version__,
             self.job.as_json(),
             formats,
-            self.state.model.identity,
+            None if self.job.taught_by_labels else self.state.model.identity,
             self.tables.limit,
             source,
         ]
@@ -98,9 +110,12 @@ class Workspace:
                 f"`{key}` is not unique: rows {first:,} and {second:,} both have {value}. "
                 "Name a unique column, or remove `key`.",
             )
-        check_first_rows(self.job, self.prompters, self.tables.source)
-        for note in advice(self.job, self.prompters):
-            log.warning("%s", note)
+        if self.job.cascade:
+            _ = self.targets
+        if not self.job.taught_by_labels:
+            check_first_rows(self.job, self.prompters, self.tables.source)
+            for note in advice(self.job, self.prompters):
+                log.warning("%s", note)
         _ = self.pieces
         return self.tables.assembly.schema
 
@@ -121,7 +136,18 @@ class Workspace:
 
     def schedule(self, planner: Planner) -> Schedule:
         prompters = self.calibrated()
-        return planner.schedule_table(self.pieces or self.tables.source, prompters, self.job.samples or 1)
+        schedule = planner.schedule_table(self.pieces or self.tables.source, prompters, self.job.samples or 1)
+        if self.job.cascade is None:
+            return schedule
+        sheet, state = schedule.sheet, self.state
+        prompt_of = sheet.prompt_of.reshape(-1, len(prompters))
+        table = Table(sheet.keys, prompt_of, sheet.failed(), prompters, self.targets, schedule.chosen)
+        cascade = Cascade(
+            *(self.job.cascade, table, sheet, state.store, state.embedder, schedule.rejections),
+            since=state.since,
+            fresh=state.fresh,
+        )
+        return replace(schedule, counts=cascade.divide(), cascade=cascade)
 
     @contextmanager
     def scheduled(self) -> Iterator[Schedule]:

@@ -1,7 +1,7 @@
 """Binds a job to a model and a table's columns: which questions each row is asked, and in what words."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jinja2
 import pyarrow as pa
@@ -52,6 +52,33 @@ def bind(
     ]
 
 
+def bind_wording(
+    job: Job,
+    table: pa.Schema,
+    name: str | None,
+    answer_format: AnswerFormat,
+    mark: Callable[[str], str],
+    arrange: Arrange,
+) -> Wording:
+    """`mark` is applied to the templates' own text."""
+
+    def template(source: str | None, schema: object, *location: str | int) -> RowTemplate | None:
+        if source is None:
+            return None
+        with job.blame(*location, "prompt"):
+            return RowTemplate(source, table, job.params, schema, mark, arrange)
+
+    with job.blame("messages"):
+        messages = find_column(table, job.messages) if job.messages else None
+    with job.blame(*_place(name), "schema" if answer_format.quoted else "choices"):
+        drawn = Drawn.of(answer_format, table)
+    if name is None:
+        return Wording(template(job.prompt, answer_format.json_schema), messages, drawn=drawn)
+    # Nothing that differs by question may come before the shared part.
+    own = template(job.asked[name].prompt, answer_format.json_schema, *_place(name))
+    return Wording(template(job.prompt, None), messages, own, _description(job, answer_format), drawn)
+
+
 def advice(job: Job, prompters: Sequence[Prompter]) -> list[str]:
     """What is allowed, but seldom meant."""
     notes = []
@@ -86,6 +113,10 @@ def _place(name: str | None) -> Location:
     return () if name is None else ("questions", name)
 
 
+def _description(job: Job, answer_format: AnswerFormat) -> str:
+    return answer_format.describe() if job.system is None and job.chat else ""
+
+
 def _prompter(
     job: Job,
     model: Model,
@@ -95,28 +126,11 @@ def _prompter(
     answer_format: AnswerFormat,
     arrange: Arrange,
 ) -> Prompter:
-    def template(source: str | None, schema: object, *location: str | int) -> RowTemplate | None:
-        if source is None:
-            return None
-        with job.blame(*location, "prompt"):
-            return RowTemplate(source, table, job.params, schema, model.tokenizer.mark, arrange)
-
-    with job.blame("messages"):
-        messages = find_column(table, job.messages) if job.messages else None
-    with job.blame(*_place(name), "schema" if answer_format.quoted else "choices"):
-        drawn = Drawn.of(answer_format, table)
-    description = answer_format.describe() if job.system is None and job.chat else ""
-    if name is None:
-        wording = Wording(template(job.prompt, answer_format.json_schema), messages, drawn=drawn)
-        system = job.system or model.tokenizer.shield(description)
-    else:  # nothing that differs by question may come before the shared part
-        own = template(spec.prompt, answer_format.json_schema, *_place(name))
-        wording = Wording(template(job.prompt, None), messages, own, description, drawn)
-        system = job.system or ""
-
+    wording = bind_wording(job, table, name, answer_format, model.tokenizer.mark, arrange)
+    system = job.system or (model.tokenizer.shield(_description(job, answer_format)) if name is None else "")
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
     nearest = bool(job.labels and job.labels.nearest)
-    preamble = Preamble(system, examples, job.chat, messages is not None or nearest, nearest)
+    preamble = Preamble(system, examples, job.chat, job.messages is not None or nearest, nearest)
     with job.blame(*_place(name), "check"):
         check = load_check(spec.check, answer_format, job.base)
     if job.split and job.split.merge:  # the merge chooses by it

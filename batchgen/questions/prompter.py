@@ -44,6 +44,21 @@ class Wording:
         used = [column for template in self.templates for column in template.columns]
         return tuple(dict.fromkeys([self.messages, *used] if self.messages else used))
 
+    def skipped(self, row: Row, *, empty_too: bool) -> Unfit | None:
+        if self.printed and all(row[column] is None for column in self.printed):
+            return _SKIPPED
+        return _SKIPPED_EMPTY if empty_too and self.is_empty(row) else None
+
+    def is_empty(self, row: Row) -> bool:
+        """Whether its cells say nothing, though not all are NULL."""
+        found = False
+        for column in self.printed:
+            if (cell := row[column]) is not None:
+                if not _says_nothing(cell):
+                    return False
+                found = True
+        return found
+
     def render(self, row: Row) -> str:
         """Raises whatever the template's expressions raise, and ValueError for malformed messages."""
         own = SEPARATOR.join(filter(None, [self.own.render(row), self.description])) if self.own else ""
@@ -120,10 +135,8 @@ class Prompter:
         wording = self.wording
         if self.unreadable and (problem := row.get(UNREADABLE.name)):
             return Unfit("failed", problem, problem)
-        if wording.printed and all(row[column] is None for column in wording.printed):
-            return _SKIPPED
-        if self.skip_empty and self.is_empty(row):
-            return _SKIPPED_EMPTY
+        if skipped := wording.skipped(row, empty_too=self.skip_empty):
+            return skipped
         try:
             if wording.drawn and (lacking := wording.drawn.lacking(row)):
                 return Unfit("skipped", lacking)
@@ -136,7 +149,7 @@ class Prompter:
             advice = "Set `on_overflow: truncate` to shorten it, or `split` to ask it in pieces"
             return Unfit("too long", f"{fitted.reason}. {advice}", fitted.evidence)
         except Exception as error:  # a template runs the user's expressions on the row's values
-            reason = f"the prompt could not be made: {error or type(error).__name__}"[:500]
+            reason = unrenderable(error)
             return Unfit("failed", reason, f"{reason} {[row[column] for column in wording.columns]!r}")
 
     def fits(self, row: Row) -> bool:
@@ -147,14 +160,7 @@ class Prompter:
             return False
 
     def is_empty(self, row: Row) -> bool:
-        """Whether its cells say nothing, though not all are NULL."""
-        found = False
-        for column in self.wording.printed:
-            if (cell := row[column]) is not None:
-                if not _says_nothing(cell):
-                    return False
-                found = True
-        return found
+        return self.wording.is_empty(row)
 
     def for_check(self, row: Row) -> Row | None:
         """The cells that the job's `check` gets, if it has one."""
@@ -179,6 +185,10 @@ class Prompter:
         if drawn and isinstance(fitted, Fitted):
             return replace(fitted, cells=json.dumps(drawn.cells(row), ensure_ascii=False))
         return fitted
+
+
+def unrenderable(error: Exception) -> str:
+    return f"the prompt could not be made: {error or type(error).__name__}"[:500]
 
 
 def _says_nothing(cell: object) -> bool:

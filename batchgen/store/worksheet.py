@@ -50,16 +50,18 @@ _SLOT = pa.schema(
 )
 _FIRST_SLOT = [name for name in _SLOT.names if name not in ("status", "error", "label")]
 _PROMPT = pa.schema([*map(_SLOT.field, _FIRST_SLOT), ("slots", pa.int64())])
+_TEXT_ORDER = ("text", "question", "sample", "key")
 _PLACED = pa.schema(
     [*(field for field in SCHEMA if field.name not in ("key", TRANSIENT)), ("slot", pa.int64())]
 )
 _STORED = _PLACED.names[:-1]
-_ANSWER = pa.schema(
+ANSWER = pa.schema(
     [
         *(SCHEMA.field(n) for n in _STORED if n not in ("written", "rejected")),
         ("new", pa.bool_()),
         ("only_cut", pa.bool_()),
         _SLOT.field("label"),
+        ("by_student", pa.bool_()),
     ]
 )
 # Rendered prompts can be far larger than their rows, so they are written out by size.
@@ -92,7 +94,7 @@ class Counts:
 
 
 class AnswersLost(BatchgenError):
-    """Answers that were stored have gone. `Worksheet.redo` makes their prompts pending."""
+    """Answers that were stored have gone. `Worksheet.narrow` makes their prompts pending."""
 
     def __init__(self, prompts: Mask, store: AnswerStore) -> None:
         super().__init__(
@@ -134,10 +136,11 @@ class Worksheet:
         def unanswered(segments: Sequence[Segment]) -> Mask:
             # The last entry stands for NOWHERE.
             again = np.concatenate([*_worth_retrying(segments, retry_errors, since), [True]])
-            return again[latest_places(segments, self._keys)]
+            return again[latest_places(segments, self.keys)]
 
         self._sorted.clear()
-        self._redone: Mask | bool = False  # the prompts that were pending before a `redo`
+        self._redone: Mask | bool = False  # the prompts that were pending before `narrow`
+        self._by_student = np.zeros(len(self.keys), np.bool_)
         self._began = min(store.newest() + 1, time.time_ns())  # no answer to a pending prompt is earlier
         self._since = min(since, self._began)
         self._pending = unanswered([]) if fresh else store.read(unanswered)
@@ -147,18 +150,39 @@ class Worksheet:
         """Overrules `prepare` for some keys, before any prompt is read."""
         assert self._pending is not None, "call prepare first"
         for keys, value in ((pending, True), (settled, False)):
-            self._pending[find(self._keys, np.array(list(keys), KEY))[1]] = value
-        prompts = self._prompt_of[self._prompt_of != NOWHERE]
+            self._pending[find(self.keys, np.array(list(keys), KEY))[1]] = value
+        prompts = self.prompt_of[self.prompt_of != NOWHERE]
         stored = len(prompts) - int(np.count_nonzero(self._pending[prompts]))
-        return Counts(
-            self._count, len(prompts), len(self._keys), int(np.count_nonzero(self._pending)), stored
-        )
+        return Counts(self._count, len(prompts), len(self.keys), int(np.count_nonzero(self._pending)), stored)
 
-    def redo(self, lost: AnswersLost) -> Counts:
-        """Once all pending prompts have been answered, makes the lost ones pending in their place."""
+    def narrow(self, pending: Mask, by_student: Mask | None = None) -> Counts:
+        """Makes only these prompts pending. Those `by_student` need no stored answer, and are given none."""
+        for runs in self._sorted.values():
+            runs.discard()
         self._sorted.clear()
-        self._redone, self._pending = self._new, lost.prompts
+        self._redone, self._pending = self._new, pending
+        self._by_student = self._by_student if by_student is None else by_student
         return self.revise()
+
+    @property
+    def pending_mask(self) -> Mask:
+        assert self._pending is not None, "call prepare first"
+        return self._pending
+
+    def failed(self) -> Mask:
+        """The prompts that stand for a failure."""
+        failed = np.zeros(len(self.keys), np.bool_)
+        for batch in self._slots.batches(["key", "failure"]):
+            failed[find(self.keys, as_keys(batch["key"].filter(batch["failure"].is_valid())))[1]] = True
+        return failed
+
+    def chosen(self, prompts: Mask) -> Iterator[pa.RecordBatch]:
+        """Each of them, once, in the order of `pending`."""
+        runs = sort_rows(self._folder, _PROMPT, _TEXT_ORDER, self._first_slots(prompts))
+        try:
+            yield from runs.batches()
+        finally:
+            runs.discard()
 
     def pending(self) -> Iterator[pa.RecordBatch]:
         """Each prompt with no usable answer, once, sorted by text, question and sample."""
@@ -170,9 +194,10 @@ class Worksheet:
 
     def answers(self, store: AnswerStore) -> Iterator[pa.RecordBatch]:
         """Every slot's answer, in the order added. `new` says that its key was pending."""
-        is_new = np.append(self._new, False)
+        is_new, by_student = np.append(self._new, False), np.append(self._by_student, False)
         for own, stored in self._beside_stored(store, ["status", "error", "label"], whole=True):
-            yield _combine(own, stored, is_new[self._prompt_of[stored["slot"].to_numpy()]])
+            prompts = self.prompt_of[stored["slot"].to_numpy()]
+            yield _combine(own, stored, is_new[prompts], by_student[prompts])
 
     def stored(self, store: AnswerStore, since: int) -> Iterator[pa.RecordBatch]:
         """The slots whose answer was written at or after `since`, each with its row and that answer."""
@@ -185,12 +210,12 @@ class Worksheet:
         """How many stored answers belong to no slot."""
         stored = store.read(stored_keys)
         pieces = np.array_split(stored, 1 + len(stored) // (1 << 18))
-        return len(stored) - sum(len(find(self._keys, piece)[1]) for piece in pieces)
+        return len(stored) - sum(len(find(self.keys, piece)[1]) for piece in pieces)
 
     def drop_unused(self, store: AnswerStore) -> int:
         """Drops those answers, and any that a later one replaced. Returns how many were unused."""
         count = self.unused(store)
-        store.retain(self._keys)
+        store.retain(self.keys)
         return count
 
     def _beside_stored(
@@ -225,15 +250,15 @@ class Worksheet:
         return self._writer.finish()
 
     @cached_property
-    def _keys(self) -> Keys:
+    def keys(self) -> Keys:
         """The prompts. A prompt's number is its position here."""
         batches = self._slots.batches(["key"])
         return distinct_keys((as_keys(batch["key"].drop_null()) for batch in batches), self._count)
 
     @cached_property
-    def _prompt_of(self) -> NDArray[np.int32]:
+    def prompt_of(self) -> NDArray[np.int32]:
         """For each slot, its prompt's number, or NOWHERE if it needs no answer."""
-        keys = self._keys
+        keys = self.keys
         numbers = np.full(self._count, NOWHERE, np.int32)
         start = 0
         for batch in self._slots.batches(["key"]):
@@ -247,19 +272,20 @@ class Worksheet:
         only_pending = only_pending and not self._pending.all()
         if only_pending not in self._sorted:
             chosen = self._pending if only_pending else np.ones_like(self._pending)
-            order = ["text", "question", "sample", "key"]
-            self._sorted[only_pending] = sort_rows(self._folder, _PROMPT, order, self._first_slots(chosen))
+            self._sorted[only_pending] = sort_rows(
+                self._folder, _PROMPT, _TEXT_ORDER, self._first_slots(chosen)
+            )
         yield from self._sorted[only_pending].batches()
 
     def _first_slots(self, chosen: Mask) -> Iterator[pa.RecordBatch]:
         """The first slot of each chosen prompt, with the number of slots that share it."""
         if not chosen.any():
             return
-        shares = np.bincount(self._prompt_of + 1)[1:]
+        shares = np.bincount(self.prompt_of + 1)[1:]
         unseen = np.append(chosen, False)
         start, first_rows = 0, np.zeros(len(unseen), np.int64)
         for batch in self._slots.batches(_FIRST_SLOT):
-            numbers = self._prompt_of[start : start + batch.num_rows]
+            numbers = self.prompt_of[start : start + batch.num_rows]
             prompts, rows = np.unique(numbers, return_index=True)
             start += batch.num_rows
             if batch["row"].null_count < batch.num_rows:
@@ -283,10 +309,11 @@ class Worksheet:
     ) -> Iterator[pa.RecordBatch]:
         """One row for each slot, with its stored answer, in the store's order."""
         # Damage to an answer uncovers the one that it replaced, which must not stand in for it.
-        places = latest_places(segments, self._keys, np.where(self._new, self._began, self._since) * whole)
-        if whole and (places == NOWHERE).any():
-            raise AnswersLost(places == NOWHERE, store)
-        places = np.append(places, NOWHERE)[self._prompt_of]
+        places = latest_places(segments, self.keys, np.where(self._new, self._began, self._since) * whole)
+        if whole and (lost := (places == NOWHERE) & ~self._by_student).any():
+            raise AnswersLost(lost, store)
+        places[self._by_student] = NOWHERE
+        places = np.append(places, NOWHERE)[self.prompt_of]
         slots = np.argsort(places)
         places = places[slots]
         keyless = int(np.searchsorted(places, 0))
@@ -306,7 +333,7 @@ def _worth_retrying(segments: Sequence[Segment], retry_errors: bool, since: int)
         yield again.to_numpy(zero_copy_only=False)
 
 
-def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.RecordBatch:
+def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask, by_student: Mask) -> pa.RecordBatch:
     """A slot's own status stands if it has no answer, or if its input was cut and the answer is fine."""
     is_cut = pc.equal(own["status"], "truncated")
     was_cut = pc.and_(is_cut, pc.equal(stored["status"], "ok")).fill_null(False)
@@ -321,5 +348,5 @@ def _combine(own: pa.RecordBatch, stored: pa.RecordBatch, is_new: Mask) -> pa.Re
         error = pc.if_else(both, pc.binary_join_element_wise(*reasons), error)
     changed = {"status": status, "error": error, "filled": stored["filled"].fill_null([]), "new": is_new}
     changed["only_cut"] = was_cut
-    changed["label"] = own["label"]
-    return pa.record_batch([changed[n] if n in changed else stored[n] for n in _ANSWER.names], schema=_ANSWER)
+    changed |= {"label": own["label"], "by_student": by_student}
+    return pa.record_batch([changed[n] if n in changed else stored[n] for n in ANSWER.names], schema=ANSWER)

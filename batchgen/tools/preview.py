@@ -1,6 +1,6 @@
 """`batchgen preview`: a job's first rows as the model sees them, with their answers. It stores nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.job.spec import Job
 from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.assembly import Tally
+from batchgen.pipeline.by_student import StudentRun
 from batchgen.pipeline.generation import answer_pending
 from batchgen.pipeline.progress import Options, Progress
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
@@ -51,9 +52,13 @@ def preview(
     job: Job, count: int = 3, *, answers: bool = True, start_engine: EngineStarter = PROCESS_ENGINES
 ) -> Preview:
     """A row's first sample stands for all. Without `answers`, no weights are loaded."""
+    if not job.taught_by_labels:  # a few rows teach no student, so they get the model's answers
+        job = job.model_copy(update={"cascade": None})
     with inspect_workspace(job, limit=count) as work:
         check_answerer(on_this_machine(job))
         work.check()
+        if job.taught_by_labels:
+            return _student_preview(work, answers=answers)
         key, prompters = work.tables.assembly.key, work.prompters
         used = [column for prompter in prompters for column in prompter.columns]
         columns = list(dict.fromkeys([*used, *filter(None, [key])]))
@@ -82,6 +87,24 @@ def _pieces(work: Workspace, row: Row) -> list[Row]:
     return [piece.row for piece in work.pieces.splitter.pieces(row)]
 
 
+def _student_preview(work: Workspace, *, answers: bool) -> Preview:
+    run, key = StudentRun(work), work.tables.assembly.key
+    texts = run.texts()
+    keys = (
+        [cell for batch in work.tables.source.batches([key]) for cell in batch[key].to_pylist()]
+        if key
+        else []
+    )
+    if answers:
+        run.teach()
+    found = _own_columns(work, run.answers()) if answers else [None] * len(texts)
+    rows = [
+        PreviewRow(n + 1, keys[n] if key else None, [ShownPrompt(q, t, 0, why) for q, t, why in own], answer)
+        for n, (own, answer) in enumerate(zip(texts, found, strict=True))
+    ]
+    return Preview("", 0, rows)
+
+
 def _shown(prompter: Prompter, row: Row) -> ShownPrompt:
     [(fitted, _)] = prompter.prompts([row])
     if fitted is None:
@@ -99,11 +122,15 @@ def _decoded(prompter: Prompter, tokens: Sequence[int]) -> str:
 def _answers(work: Workspace, start_engine: EngineStarter) -> Sequence[dict[str, Any] | None]:
     """Stored answers are copied to a store that is then thrown away, and the rest are generated into it."""
     job, state, store = on_this_machine(work.job), work.state, AnswerStore(work.state.scratch / "preview")
-    assembly, progress = work.tables.assembly, Progress(Options(start_engine=start_engine))
+    progress = Progress(Options(start_engine=start_engine))
     with progress.running(), work.scheduled() as schedule:
         keys = [key for batch in schedule.sheet.distinct() for key in batch["key"].to_pylist()]
         store.add(list(state.store.lookup(keys).values()))
-        done = answer_pending(job, state.model, schedule, store, progress)
-        table = pa.Table.from_batches(work.assemble(done.answers, Tally()), assembly.schema)
+        return _own_columns(work, answer_pending(job, state.model, schedule, store, progress).answers)
+
+
+def _own_columns(work: Workspace, answers: Iterator[pa.RecordBatch]) -> Sequence[dict[str, Any] | None]:
+    assembly = work.tables.assembly
+    table = pa.Table.from_batches(work.assemble(answers, Tally()), assembly.schema)
     own = [name for name in assembly.schema.names[len(assembly.kept) :] if name != "_sample"]
-    return list(table.select(own).to_pylist()[:: job.samples or 1])
+    return list(table.select(own).to_pylist()[:: work.job.samples or 1])

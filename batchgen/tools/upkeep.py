@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchgen.io.sources.documents import DocumentSource
+from batchgen.job.locations import Locations
 from batchgen.job.spec import Job
+from batchgen.pipeline.by_student import StudentRun
 from batchgen.pipeline.history import History
-from batchgen.pipeline.workspace import open_workspace
+from batchgen.pipeline.workspace import Workspace, open_workspace
+from batchgen.store.answers import AnswerStore
+from batchgen.summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +44,14 @@ class Sweep:
 
 def read_status(job: Job) -> Status:
     """Takes no lock, so it works beside a run."""
-    with open_workspace(job) as work, work.scheduled() as schedule:
+    with open_workspace(job) as work:
+        rows, answered_rows, pending = _progress(work)
         history, stats = History(work.state.store, work.tables.sink), work.state.store.stats()
         last = history.last()
         return Status(
-            rows=schedule.rows,
-            answered_rows=schedule.answered_slots // schedule.slots_per_row,
-            pending_prompts=schedule.counts.pending,
+            rows=rows,
+            answered_rows=answered_rows,
+            pending_prompts=pending,
             running=history.is_running(),
             output=work.tables.sink.name,
             output_exists=work.tables.sink.exists(),
@@ -57,8 +62,21 @@ def read_status(job: Job) -> Status:
         )
 
 
+def _progress(work: Workspace) -> tuple[int, int, int]:
+    """Rows, answered rows and pending prompts. A student of the labels answers all the rows in one go."""
+    if work.job.taught_by_labels:
+        rows = StudentRun(work).count()["rows"]
+        return rows, rows * History(work.state.store, work.tables.sink).recall(work.stamp(), Summary()), 0
+    with work.scheduled() as schedule:
+        return schedule.rows, schedule.answered_slots // schedule.slots_per_row, schedule.counts.pending
+
+
 def sweep(job: Job, *, drop: bool) -> Sweep:
     """Finds the stored answers that no row of today's input needs, and with `drop` removes them."""
+    if job.taught_by_labels:
+        store = AnswerStore(Locations.of(job).state)
+        log.warning("This job asks no model, so no stored answer can be told unused.")
+        return Sweep(str(store.folder), store.stats().answers, 0, drop, 0)
     with (
         open_workspace(job) as work,
         work.tables.sink.lock() if drop else nullcontext(),
@@ -80,5 +98,7 @@ def sweep(job: Job, *, drop: bool) -> Sweep:
         schedule.sheet.drop_unused(store)
         if isinstance(work.tables.source, DocumentSource):
             work.tables.source.drop_unused()
+        if schedule.cascade:
+            schedule.cascade.drop_unused()
         store.compact()
         return Sweep(str(store.folder), before.answers, unused, True, before.bytes - store.stats().bytes)

@@ -29,6 +29,12 @@ log = logging.getLogger(__name__)
 
 class JobFunction:
     def __init__(self, name: str, job: Job, args: Sequence[str] | None, threads: AnsweringThreads) -> None:
+        if job.cascade:
+            raise job.error(
+                ("cascade",),
+                "a SQL function sees a few rows at a time, and a cascade needs the whole table. Remove it, "
+                "or use `batchgen run` with the query as its `input`.",
+            )
         self.arguments = argument_names(name, job, args)
         if job.split and not job.split.merge:
             raise job.error(("split", "merge"), "a SQL function gives one value for each row. Remove it.")

@@ -79,11 +79,13 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
     return {
         "job": work.job.name,
         "place": spec.path or f"{spec.table} in {spec.database}",
-        "metadata": {"model": work.job.model.name, "limit": None, "written": ""} | output.metadata,
+        "metadata": {"model": work.job.model.name, "limit": None, "written": "", "cascade": None}
+        | output.metadata,
         "key": output.key,
         "rows": count,
         "statuses": [Bar(status, statuses.get(status, 0), status) for status in STATUSES],
         "effort": effort(History(work.state.store, work.tables.sink).runs_behind(output.metadata.get("run"))),
+        "agreements": _agreements(output.metadata.get("cascade") or {}),
         "evaluation": evaluation,
         "confusions": evaluation and evaluation.commonest_confusions(_CONFUSIONS),
         "distributions": list(islice(spreads, MOST_FIELDS + 1)),
@@ -93,6 +95,12 @@ def _gather(db: Session, output: Output, options: GoldOptions) -> dict[str, Any]
         "failures": rows.failures(db, output),
         "reasons": rows.reasons(db),
     }
+
+
+def _agreements(cascade: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """Each field's labels, the worst first, and then those that no tested row had."""
+    found = [(name, *pair) for name, labels in cascade.get("labels", {}).items() for pair in labels.items()]
+    return sorted(found, key=lambda each: each[2]["agreement"] if each[2]["rows"] else 2)
 
 
 def _answer(number: int, field: AnswerField) -> str:

@@ -3,13 +3,15 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from batchgen.answering.engines import PROCESS_ENGINES, EngineStarter
 from batchgen.engine.pages import common_length
 from batchgen.errors import BatchgenError
 from batchgen.job.spec import Job
 from batchgen.pipeline.answerers import check_answerer, on_this_machine
+from batchgen.pipeline.by_student import StudentRun
 from batchgen.pipeline.planner import Planner
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
 from batchgen.questions.prompter import Prompter
@@ -85,6 +87,8 @@ class Plan(Result):
     """About how many of `prompt_tokens` are the examples that `labels.nearest` adds."""
     empty: int = 0
     """Rows that are not skipped, although every column that a prompt uses is empty or only white space."""
+    cascade: dict[str, Any] | None = None
+    """With `cascade`: its least `sample_prompts` and `sample_seconds`, or the `reason` for no student."""
 
 
 def make_plan(
@@ -97,6 +101,8 @@ def make_plan(
     """Loads weights only to `estimate`, and never changes the state."""
     with inspect_workspace(job, limit=limit) as work:
         _check(work)
+        if job.taught_by_labels:
+            return _student_plan(work)
         prompters, samples, started = work.prompters, job.samples or 1, time.monotonic()
         with Worksheet(work.state.scratch) as sheet:
             planner = Planner(sheet, work.state, on_rows=_progress())
@@ -127,6 +133,10 @@ def make_plan(
                     work, scheduled, left.prompts, left_tokens, planning_seconds, start_engine
                 )
             cost, most_cost = costs(job.model.price, scheduled.pending(), left_tokens.total, predicted)
+            cascade = scheduled.cascade.outlook() if scheduled.cascade else None
+            if cascade:
+                share = cascade["sample_prompts"] / max(left.prompts, 1)
+                cascade["sample_seconds"] = predicted and round(predicted.run_seconds * share, 1)
         return Plan(
             rows=rows,
             distinct_prompts=found.prompts,
@@ -155,8 +165,24 @@ def make_plan(
             most_cost=most_cost,
             labelled=outcomes["labelled"],
             example_tokens=examples,
+            cascade=cascade,
             empty=planner.empty,
         )
+
+
+def _student_plan(work: Workspace) -> Plan:
+    """No prompt goes to a model, so there are no tokens to count."""
+    counts = StudentRun(work).count()
+    blank: dict[str, Any] = {each.name: 0 for each in fields(Plan) if each.type is int}
+    blank |= {"problems": [], "sampled_prompts": None, "prefix_groups": [], "advice": [], "max_tokens": {}}
+    blank.update((name, counts[name]) for name in ("rows", "labelled", "skipped"))
+    return Plan(
+        **blank,
+        columns={field.name: str(field.type) for field in work.tables.assembly.schema},
+        output=work.tables.sink.name,
+        state=str(work.state.store.folder),
+        cascade={"teacher": "labels", "sample_prompts": 0, "sample_seconds": None, "reason": None},
+    )
 
 
 def _check(work: Workspace) -> None:

@@ -113,6 +113,6 @@ def _held_out_job(job: Job, split: Split, folder: Path) -> Job:
         "questions": {name: job.questions[name]} if job.questions and name else None,
         "max_error_rate": 1.0,
         "keep": {each: each for each in columns},
-        **dict.fromkeys(["labels", "key", "samples"]),
+        **dict.fromkeys(["labels", "cascade", "key", "samples"]),
     }
     return on_this_machine(job).model_copy(update=changes)
