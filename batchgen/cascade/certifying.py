@@ -90,9 +90,9 @@ class Certifying:
 
         allowed, wrong = table.mask(order[:cutoff]), positions[prompts] < cutoff
         kept = allowed & self._published
-        spared = int((allowed & (~asked | kept)).sum())
+        given = allowed & (~asked | kept)  # the sample is the model's, even where it failed
         report = {
-            "reason": None if spared else "the test found the student wrong too often",
+            "reason": None if given.any() else "the test found the student wrong too often",
             "trained_prompts": trained,
             "features": _features(students),
             "tested": share(int((~wrong.any(axis=1)).sum()), len(sample), "agreement"),
@@ -106,7 +106,7 @@ class Certifying:
             texts=answers.texts,
             slot_ids=table.slot_ids[slots],
             keys=table.keys[named],
-            answers=np.where(allowed, answers.numbers, NO_ANSWER)[named],
+            answers=np.where(given, answers.numbers, NO_ANSWER)[named],
             doubt=answers.doubt[named],
             chances=answers.chances[named],
             kept=kept[named],

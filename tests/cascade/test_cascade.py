@@ -239,6 +239,15 @@ def test_the_models_failures_count_against_the_student_and_unfit_rows_stay_faile
     assert "the limit is" in cascaded.project.column("_error")[-1]
 
 
+def test_retry_errors_asks_the_model_again_for_a_tested_row_that_failed(cascaded):
+    rows = list(messages("easy", 1000))
+    first = cascaded.rows((t, None if n % 20 == 0 else topic) for n, (t, topic) in enumerate(rows)).run()
+    sources = cascaded.project.column("_source")
+    second = cascaded.rows(rows).run(retry_errors=True)
+    assert second.generated == first.errors > 0 and second.errors == 0
+    assert cascaded.project.column("_source") == sources
+
+
 def test_a_students_answer_passes_todays_check(cascaded):
     cascaded.table("easy").run()
     (cascaded.project.folder / "cascade_rules.py").write_text(
