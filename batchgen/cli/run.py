@@ -136,7 +136,7 @@ def _cascade(summary: Summary, found: Mapping[str, Any]) -> str:
         found["reason"]
     )
     if summary.by_student:
-        promise = f"at least {found['at_least']:.1%} of all rows agree with the model"
+        promise = f"at least {100 * found['at_least']:g}% of all rows agree with the model"
         lines.insert(0, f"{answered}. With {100 * (1 - found['risk']):g}% certainty, {promise}.")
         weak = [
             f"{field} = {label!r:.60} in {_share(each, 'agreement')}"

@@ -12,6 +12,7 @@ import pytest
 
 import batchgen
 from batchgen.cascade import teaching
+from batchgen.cascade.promise import Promise
 from batchgen.errors import JobError, Unfinished
 from benchmarks.teachers import KINDS, RARE, TOPICS, messages
 from tests.cluster.support import InProcess, run_on
@@ -246,6 +247,15 @@ def test_retry_errors_asks_the_model_again_for_a_tested_row_that_failed(cascaded
     second = cascaded.rows(rows).run(retry_errors=True)
     assert second.generated == first.errors > 0 and second.errors == 0
     assert cascaded.project.column("_source") == sources
+
+
+def test_the_guarantee_is_shown_without_rounding_it_up(cascaded, cli):
+    file = cascaded.table("noisy", 600).job(cascade={"agreement": 0.8967, "risk": 0.0504}).project.file
+    with mock.patch.object(Promise, "cutoff", lambda self, positions, end: (end, self.budget)):
+        cascaded.run()
+    assert "at least 89.83% of all rows" in cli("run", file).output
+    cli("report", file, "--html", page := cascaded.project.folder / "page.html")
+    assert "at least 89.83% of all rows agree with the model, at a risk of 5.04%" in page.read_text()
 
 
 def test_a_students_answer_passes_todays_check(cascaded):
