@@ -329,3 +329,15 @@ def test_answers_that_are_drawn_from_the_row(job, adapter, form):
     result = batchgen.tune(label(job.job(**form).rows(**rows), **rows).file, adapter, **QUICK)
     assert result.trained_rows + result.held_out_rows == 14
     assert result.after is not None
+
+
+@pytest.mark.parametrize("cascade", [{"agreement": 0.9}, {"teacher": "labels"}])
+def test_a_cascade_has_no_part_in_the_adapter_or_its_scores(job, adapter, tmp_path, cascade):
+    batchgen.tune(label(job, 12).file, tmp_path / "plain", **QUICK)
+    batchgen.tune(job.job(cascade=cascade).file, adapter, **QUICK)
+    assert files(adapter) == files(tmp_path / "plain")
+
+
+def test_a_cascade_with_no_model_is_refused(job, adapter):
+    with pytest.raises(JobError, match="model: is missing"):
+        batchgen.tune(job.job(model=None, cascade={"teacher": "labels"}).file, adapter)
