@@ -144,11 +144,11 @@ def _tests(job: Job, truth: Mapping[str, str], seeds: int) -> list[float]:
     from batchgen.cascade.features import Texts
     from batchgen.cascade.promise import Promise, forecast
     from batchgen.cascade.teaching import doubts
-    from batchgen.cascade.training import Example, train
+    from batchgen.cascade.training import TrainingRow, train
 
     [target], embedder = filter(None, find_targets(job, load_formats(job))), Embedder(job, None)
     shuffled = np.random.default_rng(0).permutation(list(truth)).tolist()
-    examples, rest = [Example(t, {"result": truth[t]}) for t in shuffled[:_TAUGHT]], shuffled[_TAUGHT:]
+    examples, rest = [TrainingRow(t, {"result": truth[t]}) for t in shuffled[:_TAUGHT]], shuffled[_TAUGHT:]
     student = train(target, examples, ("", ""), embedder, lambda: None, embedded=False).student
     guesses = student.guess(Texts(rest, embedder), target)
     order = np.argsort(doubt := doubts(student, guesses), kind="stable")

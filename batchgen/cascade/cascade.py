@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from batchgen.cascade import files
 from batchgen.cascade.certificates import Certificate, Standing, allowed_wrong, read_certificates
-from batchgen.cascade.table import Numbers, Table
+from batchgen.cascade.table import Numbers, PromptTable
 from batchgen.io.disk import remove
 from batchgen.job.spec import CascadeSpec
 from batchgen.learning.embedder import Embedder
@@ -40,7 +40,7 @@ class Cascade:
     def __init__(
         self,
         spec: CascadeSpec,
-        table: Table,
+        table: PromptTable,
         sheet: Worksheet,
         store: AnswerStore,
         embedder: Embedder,

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.cascade import files
-from batchgen.cascade.table import Numbers, Table
+from batchgen.cascade.table import Numbers, PromptTable
 from batchgen.job.spec import CascadeSpec
 from batchgen.store.keys import Keys, Mask, find
 
@@ -43,7 +43,7 @@ class Certificate:
 class StudentAnswers:
     """By prompt. They are kept apart from the model's, and so can never be taken for them."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: PromptTable) -> None:
         count = len(table.keys)
         wanted = (len(p.question.format.fields) for p in table.prompters if p.question.spec.confidence)
         self.texts: list[str] = []
@@ -77,7 +77,7 @@ class Standing:
     """What the certificates say about a table. `unanswered` are the prompts with no answer of the model's."""
 
     def __init__(
-        self, table: Table, spec: CascadeSpec, certificates: Sequence[Certificate], unanswered: Mask
+        self, table: PromptTable, spec: CascadeSpec, certificates: Sequence[Certificate], unanswered: Mask
     ) -> None:
         self.answers = StudentAnswers(table)
         self.left = np.zeros(len(table.keys), np.bool_)  # to the model, by a test on the same terms

@@ -14,7 +14,7 @@ from batchgen.cascade.certificates import NO_ANSWER, Certificate, Standing
 from batchgen.cascade.features import Texts, trimmed
 from batchgen.cascade.promise import Forecast, Promise, forecast, share
 from batchgen.cascade.student import Student
-from batchgen.cascade.table import Numbers, Table, own_text
+from batchgen.cascade.table import Numbers, PromptTable, own_text
 from batchgen.cascade.teaching import Teacher, Teaching, doubts
 from batchgen.grammar.schema.shapes import to_json
 from batchgen.learning.embedder import Embedder
@@ -33,7 +33,7 @@ class NoSaving(Exception):
 class Certifying:
     """All that it does follows from the table, the standing, the model's answers and `generator`."""
 
-    table: Table
+    table: PromptTable
     standing: Standing
     teacher: Teacher
     embedder: Embedder

@@ -16,7 +16,7 @@ from batchgen.cascade.features import MOST_CHARACTERS, Texts, fixed_ends, trimme
 from batchgen.cascade.promise import share
 from batchgen.cascade.student import Guesses, Student
 from batchgen.cascade.targets import Target
-from batchgen.cascade.training import Example, Trained, train
+from batchgen.cascade.training import Trained, TrainingRow, train
 from batchgen.errors import JobError
 from batchgen.io.sources.source import UNREADABLE
 from batchgen.learning.embedder import Embedder
@@ -120,7 +120,9 @@ def taught_by(
     return student
 
 
-def labelled_examples(labels: Labels | None, target: Target, most: int, characters: int) -> Iterator[Example]:
+def labelled_examples(
+    labels: Labels | None, target: Target, most: int, characters: int
+) -> Iterator[TrainingRow]:
     """Their order is that of a hash, so the first are a random sample."""
     if not isinstance(labels, LabelledRows):
         return
@@ -128,7 +130,7 @@ def labelled_examples(labels: Labels | None, target: Target, most: int, characte
         text = labels.asked(row)
         if (characters := characters - min(len(text), MOST_CHARACTERS)) < 0:
             return
-        yield Example(text, target.label_values(row.label))
+        yield TrainingRow(text, target.label_values(row.label))
 
 
 def _is_better(one: Trained, other: Trained) -> bool:

@@ -22,7 +22,7 @@ LIST = "list"  # stands for any list among a field's values, which are JSON
 _SUSPECT_MARGIN = -0.7
 
 
-class Head(TypedDict):
+class LinearHead(TypedDict):
     """One choice: a field's value, or whether the field's list has `item`."""
 
     field: str
@@ -52,7 +52,7 @@ class Student:
     columns: NDArray[np.int32]
     idf: NDArray[np.float32]
     embedder: str | None  # its identity
-    heads: Sequence[Head]
+    heads: Sequence[LinearHead]
     weights: NDArray[np.float32]  # a column for each value of each head; the last row is the bias
     lists: dict[str, list[list[Any]]]  # each field's, as they were written, the commonest first
     seen: NDArray[np.int32]  # the commonest whole answers, as each head's choice
@@ -113,5 +113,5 @@ class Student:
         return {(field, frozenset(map(to_json, each))): each for field, each in pairs}
 
 
-def by_head(margins: NDArray[np.float32], heads: Sequence[Head]) -> list[NDArray[np.float32]]:
+def by_head(margins: NDArray[np.float32], heads: Sequence[LinearHead]) -> list[NDArray[np.float32]]:
     return np.split(margins, np.cumsum([len(head["values"]) for head in heads])[:-1], axis=1)

@@ -24,7 +24,7 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class PromptTable:
     keys: Keys  # sorted. A prompt's number is its position here
     prompt_of: NDArray[np.int32]  # by output row and question; -1 where no answer is needed
     failed: Mask  # the prompts that stand for a row's failure, and have no text

@@ -12,8 +12,8 @@ from batchgen.cascade.features import MOST_CHARACTERS, Texts, fixed_ends, trimme
 from batchgen.cascade.from_labels import labelled_examples
 from batchgen.cascade.promise import Forecast, Promise, forecast
 from batchgen.cascade.student import Floats, Guesses, Student
-from batchgen.cascade.table import Numbers, Table, own_text
-from batchgen.cascade.training import Example, Trained, measured, train
+from batchgen.cascade.table import Numbers, PromptTable, own_text
+from batchgen.cascade.training import Trained, TrainingRow, measured, train
 from batchgen.errors import JobError
 from batchgen.learning.embedder import Embedder
 from batchgen.store.keys import Mask
@@ -45,9 +45,9 @@ class _Subject:
     pool: Numbers  # positions in the pool
     texts: list[str]  # of those
     ends: Sequence[str]
-    earlier: list[Example]
+    earlier: list[TrainingRow]
     stored: Student | None
-    asked: list[Example] = field(default_factory=list)
+    asked: list[TrainingRow] = field(default_factory=list)
     trained: Trained | None = None
     embedded: bool = False
     features: dict[tuple[str, ...], Texts] = field(default_factory=dict)  # of the pool, by a student's ends
@@ -58,7 +58,7 @@ class Teaching:
 
     def __init__(
         self,
-        table: Table,
+        table: PromptTable,
         teacher: Teacher,
         embedder: Embedder,
         state: Path,
@@ -204,7 +204,7 @@ class Teaching:
         except JobError:
             return None
 
-    def _earlier(self, question: int, answered: Mask) -> list[Example]:
+    def _earlier(self, question: int, answered: Mask) -> list[TrainingRow]:
         """Neither kind judges the student: labels may differ from the model, and old rows from new ones."""
         numbers = self._generator.permutation(np.flatnonzero(answered))[:_MOST_EXAMPLES]
         texts = self._texts(numbers)
@@ -213,11 +213,11 @@ class Teaching:
         examples += labelled_examples(labels, target, _MOST_EXAMPLES, _HELD_CHARACTERS)
         return [each._replace(judges=False) for each in examples]
 
-    def _examples(self, question: int, numbers: Numbers, texts: Iterable[str]) -> Iterator[Example]:
+    def _examples(self, question: int, numbers: Numbers, texts: Iterable[str]) -> Iterator[TrainingRow]:
         target = self._table.target(question)
         for text, answer in zip(texts, self._teacher.answers(numbers), strict=True):
             if answer is not None:
-                yield Example(text, target.values(answer))
+                yield TrainingRow(text, target.values(answer))
 
     def _texts(self, numbers: Numbers) -> dict[int, str]:
         """Of as many of the first as may be held, in their order."""
@@ -235,7 +235,7 @@ class Teaching:
         return texts
 
     @staticmethod
-    def _is_full(examples: Sequence[Example]) -> bool:
+    def _is_full(examples: Sequence[TrainingRow]) -> bool:
         return len(examples) > _MOST_EXAMPLES // 2
 
 

@@ -17,7 +17,7 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.svm import LinearSVC
 
 from batchgen.cascade.features import Matrix, Texts, trimmed
-from batchgen.cascade.student import LIST, Floats, Guesses, Head, Student, by_head
+from batchgen.cascade.student import LIST, Floats, Guesses, LinearHead, Student, by_head
 from batchgen.cascade.targets import Target, Values
 from batchgen.grammar.schema.shapes import to_json
 from batchgen.learning.embedder import Embedder
@@ -30,7 +30,7 @@ _MOST_SEEN = 256
 _UNKNOWN = -1
 
 
-class Example(NamedTuple):
+class TrainingRow(NamedTuple):
     text: str
     values: Values
     judges: bool = True  # whether the student is measured against it
@@ -51,7 +51,7 @@ class Trained:
 
 def train(
     target: Target,
-    examples: Sequence[Example],
+    examples: Sequence[TrainingRow],
     ends: Sequence[str],
     embedder: Embedder,
     watch: Callable[[], None],
@@ -99,7 +99,7 @@ def train(
     return measured(student, student.decide(margins[held], target), held_out, target)
 
 
-def measured(student: Student, guesses: Guesses, examples: Sequence[Example], target: Target) -> Trained:
+def measured(student: Student, guesses: Guesses, examples: Sequence[TrainingRow], target: Target) -> Trained:
     """Calibrates the student by its guesses for examples that it has not seen."""
     right = np.full((len(examples), len(target.fields)), np.nan)
     for row, example in enumerate(examples):
@@ -116,24 +116,24 @@ def measured(student: Student, guesses: Guesses, examples: Sequence[Example], ta
     return Trained(replace(student, calibration=calibration, exponent=exponent), right, guesses.sureness)
 
 
-def _heads(field: str, examples: Sequence[Example]) -> Iterator[Head]:
+def _heads(field: str, examples: Sequence[TrainingRow]) -> Iterator[LinearHead]:
     values = [each.values[field] for each in examples if field in each.values]
     common = [value for value, _ in Counter(map(_kind, values)).most_common(_MOST_VALUES)]
-    yield Head(field=field, item=None, values=common, sharpness=1, rare=[])
+    yield LinearHead(field=field, item=None, values=common, sharpness=1, rare=[])
     places: dict[str, list[float]] = defaultdict(list)
     for items in (each for each in values if isinstance(each, list)):
         for place, item in enumerate(items):
             places[to_json(item)].append((place + 0.5) / len(items))
     kept = sorted(places, key=lambda item: -len(places[item]))[:_MOST_VALUES]
     for item in sorted(kept, key=lambda item: float(np.mean(places[item]))):  # in their usual order
-        yield Head(field=field, item=item, values=["false", "true"], sharpness=1, rare=[])
+        yield LinearHead(field=field, item=item, values=["false", "true"], sharpness=1, rare=[])
 
 
 def _kind(value: object) -> str:
     return LIST if isinstance(value, list) else to_json(value)
 
 
-def _choices(head: Head, examples: Sequence[Example]) -> NDArray[np.int32]:
+def _choices(head: LinearHead, examples: Sequence[TrainingRow]) -> NDArray[np.int32]:
     field, numbers = head["field"], {value: number for number, value in enumerate(head["values"])}
 
     def choice(value: Any) -> int:
@@ -144,7 +144,7 @@ def _choices(head: Head, examples: Sequence[Example]) -> NDArray[np.int32]:
     return np.array([choice(e.values[field]) if field in e.values else _UNKNOWN for e in examples], np.int32)
 
 
-def _lists(field: str, examples: Sequence[Example]) -> list[list[Any]]:
+def _lists(field: str, examples: Sequence[TrainingRow]) -> list[list[Any]]:
     values = (each.values.get(field) for each in examples)
     counts = Counter(to_json(value) for value in values if isinstance(value, list))
     return [json.loads(text) for text, _ in counts.most_common(_MOST_VALUES)]

@@ -21,7 +21,7 @@ from batchgen.engine.speculation import Speculator
 log = logging.getLogger(__name__)
 
 
-class Model(Protocol):
+class EngineModel(Protocol):
     kernels_name: str
     precision: str  # what it does compute in, such as "int16" where a job asked for "auto"
     state_bytes: int  # of one sequence, or 0 if it has no recurrent layers
@@ -39,7 +39,7 @@ class Engine:
     """After an exception it is of no further use."""
 
     def __init__(
-        self, model: Model, pool: PagePool, limits: Limits, speculator: Speculator | None = None
+        self, model: EngineModel, pool: PagePool, limits: Limits, speculator: Speculator | None = None
     ) -> None:
         self.model = model
         self.kernels, self.precision = model.kernels_name, model.precision

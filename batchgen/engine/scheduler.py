@@ -50,7 +50,7 @@ class PageCopy:
     count: int
 
 
-class Span(NamedTuple):
+class StateSpan(NamedTuple):
     """A run of a step's tokens, maybe empty, that takes a recurrent state from one slot to another."""
 
     first: int
@@ -63,7 +63,7 @@ class Span(NamedTuple):
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StateSpan] = field(default_factory=list)
 
     @property
     def choosing(self) -> list[Chunk]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, common_text_length, pages_for
-from batchgen.engine.scheduler import NO_STATE, Limits, Scheduler, Span, Step
+from batchgen.engine.scheduler import NO_STATE, Limits, Scheduler, StateSpan, Step
 from batchgen.engine.sequence import Sequence
 
 LOOKAHEAD = 128  # requests that wait only so that their prefixes are known
@@ -108,10 +108,10 @@ class SnapshotScheduler(Scheduler):
             self._snapshots[key[: point * _WIDTH]] = snapshot
             for page in snapshot.pages:
                 self.pool.share(page)
-            step.spans.append(Span(offset + start, offset + point, source, slot))
-            step.spans.append(Span(offset + point, offset + point, slot, snapshot.slot))
+            step.spans.append(StateSpan(offset + start, offset + point, source, slot))
+            step.spans.append(StateSpan(offset + point, offset + point, slot, snapshot.slot))
             start, source = point, slot
-        step.spans.append(Span(offset + start, offset + stop, source, slot))
+        step.spans.append(StateSpan(offset + start, offset + stop, source, slot))
         if start < sequence.num_given <= stop:
             self._begun.append(key)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from batchgen.gold.scalars import as_text, read_number, read_truth
 
 
-class Labels:
+class LabelSpellings:
     def __init__(self, labels: Sequence[object]) -> None:
         self.texts = [as_text(label) for label in labels]
         self._ways: list[tuple[Callable[[str], object], dict[object, list[object]]]] = []

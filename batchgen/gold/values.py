@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.gold.floats import is_narrow, shortest
-from batchgen.gold.labels import Labels
+from batchgen.gold.labels import LabelSpellings
 from batchgen.gold.printed import as_list, as_record, parse
 from batchgen.gold.scalars import as_text, in_utc, read_moment, read_number, read_time, read_truth
 from batchgen.grammar.schema.numbers import Numbers
@@ -164,8 +164,8 @@ class CellReader:
         return [json.loads(text) for text in dict.fromkeys(texts) if text != "null"]
 
     @cached_property
-    def _labels(self) -> Labels | None:
-        return Labels(self._listed) if self._listed else None
+    def _labels(self) -> LabelSpellings | None:
+        return LabelSpellings(self._listed) if self._listed else None
 
     @cached_property
     def _has_only_labels(self) -> bool:

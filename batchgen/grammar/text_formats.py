@@ -31,7 +31,7 @@ from batchgen.grammar.pattern_leeway import RegexLeeway, is_choice
 from batchgen.grammar.regex.patterns import backtracking, parse_pattern
 from batchgen.grammar.schema.document import plain_scalar
 from batchgen.grammar.schema.numbers import INT64
-from batchgen.grammar.schema.strings import Effort, Strings, TooIntricate
+from batchgen.grammar.schema.strings import Strings, TooIntricate, WorkLimit
 
 _RESULT = ("result",)
 _PARSE_STEPS, _PARSE_STEPS_EACH = 50_000, 60  # for a text, and for each of its characters
@@ -241,7 +241,7 @@ class LarkText(_TextFormat):
         """With the tree's shortest ending if llguidance agrees, or else with one that a search finds."""
         ending = None
         with suppress(TooIntricate):
-            ending = self._parser.ending(prefix, Effort(_PARSE_STEPS + _PARSE_STEPS_EACH * len(prefix)))
+            ending = self._parser.ending(prefix, WorkLimit(_PARSE_STEPS + _PARSE_STEPS_EACH * len(prefix)))
         if (matcher := self._after(prefix)) is None:
             return Closed(prefix + ending, _RESULT) if self._counts_tokens and ending is not None else None
         if ending is None or not finishes(matcher, ending.encode()):
@@ -256,7 +256,7 @@ class LarkText(_TextFormat):
         follows = self._counts_tokens or ((matcher := self._after(text)) and matcher.is_accepting())
         if follows and (text.isascii() or not self._uses_unicode_tables):
             with suppress(TooIntricate):
-                follows = self._parser.accepts(text, Effort(_PARSE_STEPS + _PARSE_STEPS_EACH * len(text)))
+                follows = self._parser.accepts(text, WorkLimit(_PARSE_STEPS + _PARSE_STEPS_EACH * len(text)))
         return None if follows else "does not follow `grammar`"
 
     def _after(self, text: str) -> LLMatcher | None:

@@ -60,7 +60,7 @@ def _merged(form: AnswerFormat, entries: Sequence[Entry], pieces: Sequence[Piece
     if not asked:
         return entries[0]
     worst = max(asked, key=_gravity)
-    merged = worst | {"new": any(entry.get("new") for entry in asked)}
+    merged: dict[str, Any] = worst | {"new": any(entry.get("new") for entry in asked)}
     merged["thinking"] = "\n\n".join(filter(None, (entry["thinking"] for entry in asked))) or None
     if worst["status"] != "ok":
         number, alike = entries.index(worst), sum(entry["status"] == worst["status"] for entry in asked)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchgen.cascade.cascade import Cascade
-from batchgen.cascade.table import Table
+from batchgen.cascade.table import PromptTable
 from batchgen.cascade.targets import Target, find_targets
 from batchgen.errors import require_extra
 from batchgen.io.sources.duplicates import first_duplicate
@@ -141,7 +141,7 @@ class Workspace:
             return schedule
         sheet, state = schedule.sheet, self.state
         prompt_of = sheet.prompt_of.reshape(-1, len(prompters))
-        table = Table(sheet.keys, prompt_of, sheet.failed(), prompters, self.targets, schedule.chosen)
+        table = PromptTable(sheet.keys, prompt_of, sheet.failed(), prompters, self.targets, schedule.chosen)
         cascade = Cascade(
             *(self.job.cascade, table, sheet, state.store, state.embedder, schedule.rejections),
             since=state.since,

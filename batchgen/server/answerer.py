@@ -12,7 +12,7 @@ from batchgen.grammar import Answer
 from batchgen.job.spec import ModelSpec
 from batchgen.questions.checks import Rejection
 from batchgen.server.asking import Replied, Unanswered
-from batchgen.server.client import UNREADABLE, Reply
+from batchgen.server.client import UNREADABLE, ServerReply
 from batchgen.server.confidence import field_confidences
 from batchgen.server.reading import read_answer
 from batchgen.server.requests import Dialect, own_choices
@@ -127,7 +127,7 @@ class ServerAnswerer:
         )
         return Answered(replace(prompt, rejection=None), stored, answer.retryable)
 
-    def _remark_on(self, reply: Reply, wants_confidence: bool) -> None:
+    def _remark_on(self, reply: ServerReply, wants_confidence: bool) -> None:
         name, remarks = self._spec.name, []
         if reply.model and name.casefold() not in reply.model.casefold():
             remarks.append(f"The job asks for `{name}`, and the server answers as `{reply.model}`.")

@@ -7,8 +7,8 @@ from batchgen.answering.answerer import Prompt
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.job.spec import ModelSpec
 from batchgen.prompts.chat import Message
-from batchgen.server.client import Client, Reply
-from batchgen.server.constraints import Constraint
+from batchgen.server.client import Client, ServerReply
+from batchgen.server.constraints import RequestForm
 from batchgen.server.cuts import CutDetector
 from batchgen.server.failures import Refused, TooLong
 from batchgen.server.pacing import Pacer
@@ -22,8 +22,8 @@ _SHORTEN = "Give the server a longer context, or set `model.context_length` and 
 
 @dataclass(frozen=True)
 class Replied:
-    reply: Reply  # it has both counts of tokens
-    constraint: Constraint
+    reply: ServerReply  # it has both counts of tokens
+    constraint: RequestForm
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Asker:
 
     def _negotiate(
         self, client: Client, prompt: Prompt, messages: list[Message]
-    ) -> tuple[Reply, Constraint, Body]:
+    ) -> tuple[ServerReply, RequestForm, Body]:
         """A constraint is given up only when the same prompt is taken without it."""
         dialect, form = self._dialect, prompt.question.format
         left, first_refusal = list(dialect.constraints(prompt)), None

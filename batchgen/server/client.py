@@ -31,7 +31,7 @@ class Token:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ServerReply:
     text: str
     finish_reason: str | None
     refusal: str | None = None
@@ -78,13 +78,13 @@ class Client:
     def close(self) -> None:
         self._client.close()
 
-    def complete(self, body: Mapping[str, Any]) -> Reply:
+    def complete(self, body: Mapping[str, Any]) -> ServerReply:
         try:
             # The typed methods would build and check models, at several times the cost of the request.
             response = self._client.post("/chat/completions", body=body, cast_to=httpx2.Response)
         except openai.APIStatusError as error:
             if error.status_code == 500 and _UNPARSED in str(error.body):
-                return Reply("", UNREADABLE)
+                return ServerReply("", UNREADABLE)
             raise self._failure(error.status_code, error.body, error.response.headers) from None
         except openai.APIConnectionError as error:
             raise self._lost(error.__cause__ or error) from None
@@ -117,7 +117,7 @@ class Client:
             headers | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         )
 
-    def _reply(self, body: Any) -> Reply:
+    def _reply(self, body: Any) -> ServerReply:
         if body.get("error"):  # a gateway that had sent its status before the model failed
             code = body["error"].get("code")
             raise self._failure(code if isinstance(code, int) and code >= 400 else 500, body["error"], {})
@@ -127,7 +127,7 @@ class Client:
             raise Broken(f"a reply that ends with `{reason}`")
         text = message.get("content") or ""
         text = text if isinstance(text, str) else "".join(part.get("text", "") for part in text)
-        return Reply(
+        return ServerReply(
             text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text,
             reason,
             self._said(message["refusal"]) if message.get("refusal") else None,

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from batchgen.grammar import Answer, AnswerFormat
 from batchgen.server.client import Token
-from batchgen.server.constraints import Constraint
+from batchgen.server.constraints import RequestForm
 from batchgen.server.schemas import WRAPPER
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -17,7 +17,7 @@ _THOUGHT_END = b"</think>"
 
 
 def field_confidences(
-    form: AnswerFormat, constraint: Constraint, tokens: Sequence[Token], answer: Answer
+    form: AnswerFormat, constraint: RequestForm, tokens: Sequence[Token], answer: Answer
 ) -> tuple[float | None, ...]:
     """In the order of the format's fields. Keys and punctuation are no choice, and do not count."""
     names = [field.name for field in form.fields]

@@ -15,7 +15,7 @@ from batchgen.server.schemas import Detail, Schema
 
 
 @dataclass(frozen=True)
-class Constraint:
+class RequestForm:
     name: str  # for the log
     body: dict[str, Any] = field(default_factory=dict)  # what it adds to a request
     wraps: bool = False  # whether the answer is the one property of an object
@@ -23,11 +23,11 @@ class Constraint:
     per_row: bool = False  # whether it lists one row's own choices
 
 
-_NONE = Constraint("no constraint")
+_NONE = RequestForm("no constraint")
 _ALL_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 
 
-def constraints(form: AnswerFormat) -> list[Constraint]:
+def constraints(form: AnswerFormat) -> list[RequestForm]:
     """From the tightest to none at all."""
     if isinstance(form, JsonFormat):
         return [*_for_schema(form), _NONE]
@@ -39,21 +39,21 @@ def constraints(form: AnswerFormat) -> list[Constraint]:
         pattern = portable_pattern(parse_pattern(regex, search=False, dialect="python").required[0])
         return [_schema("the regex", schemas.wrapped({"type": "string", "pattern": pattern})), _NONE]
     if (grammar := form.form.get("grammar")) is not None:
-        return [Constraint("the grammar", {"structured_outputs": {"grammar": grammar}}), _NONE]  # vLLM's
+        return [RequestForm("the grammar", {"structured_outputs": {"grammar": grammar}}), _NONE]  # vLLM's
     return [_NONE]
 
 
-def of_row(choices: Sequence[str]) -> list[Constraint]:
+def of_row(choices: Sequence[str]) -> list[RequestForm]:
     """For a row that has its own choices."""
     return [replace(_among(choices), per_row=True), _NONE]
 
 
-def _among(choices: Sequence[str]) -> Constraint:
+def _among(choices: Sequence[str]) -> RequestForm:
     return _schema("the choices", schemas.wrapped({"type": "string", "enum": list(choices)}))
 
 
-def _for_schema(form: JsonFormat) -> list[Constraint]:
-    root, found = form.root, list[Constraint]()
+def _for_schema(form: JsonFormat) -> list[RequestForm]:
+    root, found = form.root, list[RequestForm]()
     wraps, names = schemas.needs_wrapper(root), ("types", "types and bounds", "keywords")
     for strict in (True, False) if schemas.can_be_strict(root) else (False,):
         for detail in reversed(Detail):
@@ -61,14 +61,16 @@ def _for_schema(form: JsonFormat) -> list[Constraint]:
             constraint = _schema(name, schemas.portable_schema(root, detail, strict=strict), wraps, strict)
             if all(constraint.body != earlier.body for earlier in found):
                 found.append(constraint)
-    return found if wraps else [*found, Constraint("JSON mode", {"response_format": {"type": "json_object"}})]
+    return (
+        found if wraps else [*found, RequestForm("JSON mode", {"response_format": {"type": "json_object"}})]
+    )
 
 
-def _schema(name: str, schema: Schema, wraps: bool = True, strict: bool = True) -> Constraint:
+def _schema(name: str, schema: Schema, wraps: bool = True, strict: bool = True) -> RequestForm:
     described = {"name": "answer", "schema": schema, "strict": strict}
     labels = {key: values for key, member in schema["properties"].items() if (values := _labels(member))}
     body = {"response_format": {"type": "json_schema", "json_schema": described}}
-    return Constraint(name, body, wraps, labels)
+    return RequestForm(name, body, wraps, labels)
 
 
 def _labels(schema: Schema) -> list[str]:

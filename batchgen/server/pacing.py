@@ -15,7 +15,7 @@ LONGEST_WAIT_SECONDS = 4.0
 _KEPT_AFTER_OVERLOAD = 0.7
 
 
-class Stopped(Exception):
+class SendingStopped(Exception):
     """No more requests are to be sent."""
 
 
@@ -92,7 +92,7 @@ class Pacer:
         with self._line, self._changed:
             while True:
                 if self._stopped.is_set() or self.is_spent:
-                    raise Stopped
+                    raise SendingStopped
                 now = time.monotonic()
                 early = max(self._requests_due, self._tokens_due, self._paused_until) - now
                 if early <= 0 and self._in_flight + 1 <= self._allowed:

@@ -14,7 +14,7 @@ from batchgen.answering.local import RETRY_TEMPERATURE
 from batchgen.grammar import AnswerFormat
 from batchgen.job.spec import ModelSpec
 from batchgen.prompts.chat import Message
-from batchgen.server.constraints import Constraint, constraints, of_row
+from batchgen.server.constraints import RequestForm, constraints, of_row
 from batchgen.server.failures import Refused
 
 log = logging.getLogger(__name__)
@@ -48,10 +48,10 @@ class Dialect:
         self._spec = spec
         self._budget_key = "max_tokens"  # Ollama would ignore the newer name, where OpenAI refuses this one
         self._dropped: set[str] = set()
-        self._constraints: WeakKeyDictionary[AnswerFormat, Sequence[Constraint]] = WeakKeyDictionary()
+        self._constraints: WeakKeyDictionary[AnswerFormat, Sequence[RequestForm]] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
-    def constraints(self, prompt: Prompt) -> Sequence[Constraint]:
+    def constraints(self, prompt: Prompt) -> Sequence[RequestForm]:
         """Those to try, in order. Once the server has taken one that suits all rows, it is the only one."""
         form = prompt.question.format
         with self._lock:
@@ -60,7 +60,7 @@ class Dialect:
             known = self._constraints[form]
         return of_row(own_choices(prompt)) if known[0].per_row else known
 
-    def keep(self, form: AnswerFormat, taken: Constraint, refusal: Refused | None) -> None:
+    def keep(self, form: AnswerFormat, taken: RequestForm, refusal: Refused | None) -> None:
         with self._lock:
             if len(self._constraints[form]) == 1:  # it is settled, whatever one row's choices needed
                 return
@@ -72,7 +72,7 @@ class Dialect:
                 )
             self._constraints[form] = [taken]
 
-    def body(self, prompt: Prompt, messages: Sequence[Message], constraint: Constraint) -> Body:
+    def body(self, prompt: Prompt, messages: Sequence[Message], constraint: RequestForm) -> Body:
         question, sampling = prompt.question, prompt.question.sampling
         body: Body = {"model": self._spec.name, "messages": messages, "temperature": sampling.temperature}
         if prompt.attempt > bool(prompt.rejection):  # as on our own engine

@@ -8,7 +8,7 @@ from itertools import count
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.job.spec import ModelSpec
 from batchgen.prompts.rough import rough_count
-from batchgen.server.client import Client, Reply
+from batchgen.server.client import Client, ServerReply
 from batchgen.server.failures import (
     Broken,
     Denied,
@@ -51,7 +51,7 @@ class Sender:
         self._has_heard = False  # anything at all, from the address
         self._told_at = float("-inf")
 
-    def send(self, client: Client, body: Body, control: Body | None = None) -> Reply:
+    def send(self, client: Client, body: Body, control: Body | None = None) -> ServerReply:
         """Raises `Refused` for a fault of this request, and a `BatchgenError` for one that ends the run.
 
         `control` is a request that any working server answers. If this one fails before and after it,
@@ -78,7 +78,7 @@ class Sender:
             return False
         return True
 
-    def _once(self, client: Client, body: Body) -> Reply:
+    def _once(self, client: Client, body: Body) -> ServerReply:
         estimate = prompt_tokens(body)
         budget = body.get("max_tokens") or body["max_completion_tokens"]
         with self._pacer.turn(estimate + budget) as turn:

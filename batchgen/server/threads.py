@@ -11,7 +11,7 @@ from batchgen.answering.answerer import Prompt
 from batchgen.job.spec import ModelSpec
 from batchgen.server.asking import Asker, Replied, Unanswered
 from batchgen.server.client import Client, Endpoint
-from batchgen.server.pacing import Pacer, Stopped
+from batchgen.server.pacing import Pacer, SendingStopped
 from batchgen.server.requests import Dialect
 
 _IDLE_SECONDS = 5.0
@@ -91,7 +91,7 @@ class SendingThreads:
     def _answer(self, client: Client, prompt: Prompt) -> None:
         try:
             self._outcomes.put((prompt, self._asker.ask(client, prompt)))
-        except Stopped:
+        except SendingStopped:
             self.stop()
         except Exception as error:
             self._fail(error)

@@ -13,7 +13,7 @@ from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import Kernels, dtype_name
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.kernels.selfcheck import Check, check_kernels, typical_layers
+from batchgen.engine.kernels.selfcheck import KernelCheck, check_kernels, typical_layers
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.version import __version__
 
@@ -32,7 +32,7 @@ class Diagnosis:
     precision: str
     cpu_kernels: list[str]  # those that this processor can run
     notes: list[str]
-    checks: list[Check]
+    checks: list[KernelCheck]
 
     @property
     def ok(self) -> bool:
@@ -85,7 +85,7 @@ def hardware(device: torch.device) -> str:
     )
 
 
-def _checks(kernels: Kernels) -> list[Check]:
+def _checks(kernels: Kernels) -> list[KernelCheck]:
     layers = typical_layers()
     if kernels.kind == "triton":
         from batchgen.engine.gpu.check import check_graph, check_triton

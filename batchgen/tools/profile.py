@@ -23,7 +23,7 @@ _KEY = re.compile(r"(?i:^(id|key|uuid|guid)$|[_ -](id|key|no|number)$)|[a-z]I[Dd
 
 
 @dataclass(frozen=True)
-class Target:
+class GoldGuess:
     """A column that already holds answers, and so says what the job should ask for."""
 
     column: str
@@ -38,7 +38,7 @@ class Profile:
     texts: list[str]  # what the model should read
     longest: int  # characters in a row's texts, at most
     key: str | None
-    targets: list[Target]
+    targets: list[GoldGuess]
     labelled_rows: int  # of those that were read
 
 
@@ -52,9 +52,11 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
     filled = {name: [v for v in values if not is_blank(v)] for name, values in cells.items()}
     usable = [name for name in names if name.lower() not in STATUS_COLUMNS]
 
-    targets = [Target(n, found[1], schema_for(filled[n])) for n in usable if (found := _GOLD.fullmatch(n))]
+    targets = [GoldGuess(n, found[1], schema_for(filled[n])) for n in usable if (found := _GOLD.fullmatch(n))]
     if not targets:
-        labelled = [Target(name, name, schema_for(filled[name])) for name in usable if _LABEL.fullmatch(name)]
+        labelled = [
+            GoldGuess(name, name, schema_for(filled[name])) for name in usable if _LABEL.fullmatch(name)
+        ]
         targets = [target for target in labelled if _holds_labels(target, filled[target.column])][:1]
     rest = [name for name in usable if name not in {target.column for target in targets}] or usable
     keys = (name for name in rest if _KEY.search(name) and 0 < len(filled[name]) == len(cells[name]))
@@ -82,12 +84,12 @@ def _labelled_rows(golds: Sequence[list[Any]], texts: Sequence[list[Any]]) -> li
     return [row for row in rows if not all(column[row] is None for column in texts)]
 
 
-def _with_nulls(target: Target, cells: Sequence[Any]) -> Target:
+def _with_nulls(target: GoldGuess, cells: Sequence[Any]) -> GoldGuess:
     nulls = sum(map(says_null, cells))
     return replace(target, schema=or_null(target.schema), nulls=nulls) if nulls else target
 
 
-def _holds_labels(target: Target, values: Sequence[Any]) -> bool:
+def _holds_labels(target: GoldGuess, values: Sequence[Any]) -> bool:
     """A column named `topic` may as well be the text to read, in which case no value repeats."""
     is_choice = "enum" in target.schema or "boolean" in target.schema.get("type", ())
     return is_choice and len(set(map(to_text, values))) < len(values)

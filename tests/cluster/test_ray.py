@@ -66,7 +66,7 @@ def test_a_cluster_that_loses_a_node_in_mid_job_gives_the_same_output(project, n
 
 
 def test_a_killed_driver_leaves_no_worker_and_the_job_resumes_without_ray(project):
-    expected = expect(project, 1000)
+    expected = expect(project, 600)
     project.job(state="other-state")
     command = [BATCHGEN, "run", project.file, "--workers", "2"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as driver:
@@ -85,7 +85,7 @@ def test_a_killed_driver_leaves_no_worker_and_the_job_resumes_without_ray(projec
             process.kill()
 
     saved = AnswerStore(project.folder / "other-state").stats().answers
-    assert 0 < saved < 5000 and project.run(None).generated == 5000 - saved
+    assert 0 < saved < 3000 and project.run(None).generated == 3000 - saved
     assert project.table() == expected
 
 

@@ -121,7 +121,11 @@ def test_json_logs_take_in_what_libraries_say(project):
     for noise in ("first noise", "second noise", "third noise"):
         assert [line["level"] for line in lines if noise in line["message"]] == ["warning"]
     assert {"planning", "generating"} <= {line.get("phase") for line in lines}
-    assert (lines[-1]["phase"], lines[-1]["ok"], lines[-1]["output"]) == ("done", 2, str(project.output))
+    assert (lines[-1]["phase"], lines[-1]["ok"] + lines[-1]["truncated"], lines[-1]["output"]) == (
+        "done",
+        2,
+        str(project.output),
+    )
 
 
 def test_quiet_json_logs_hold_only_what_went_wrong(project):

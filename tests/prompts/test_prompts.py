@@ -207,7 +207,7 @@ class TestLongRows:
     def test_lists_and_conversations_are_shortened_too(self, project):
         project.job(on_overflow="truncate", prompt="{% for item in items %}{{ item.name }};{% endfor %}")
         project.rows(items=[[{"name": "moss"}] * 900]).run()
-        assert project.column("_error")[0].startswith(("the input was cut", "the answer was closed"))
+        assert "the input was cut to fit the context: `items`" in project.column("_error")[0]
         chat = [{"role": "user", "content": " moss" * 900}, {"role": "user", "content": "Which plant?"}]
         project.job(prompt=None, messages="chat").rows(chat=[chat]).run()
         assert (project.column("said"), project.column("_status")) == (["Which plant?"], ["truncated"])

@@ -13,7 +13,7 @@ from batchgen.engine.gpu.launcher import Launcher
 from batchgen.engine.kernels import selfcheck
 from batchgen.engine.kernels.interface import Heads, PagedAttention
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.kernels.selfcheck import CHECK_PAGES, TOLERANCES, Check, relative_error, run_check
+from batchgen.engine.kernels.selfcheck import CHECK_PAGES, TOLERANCES, KernelCheck, relative_error, run_check
 from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.kernels.triton.staging import batch_arrays
 from batchgen.engine.request import Sampling
@@ -23,14 +23,14 @@ from batchgen.engine.sequence import Choice
 _SAMPLINGS = (Sampling(), Sampling(0.7), Sampling(1.0, top_k=5), Sampling(1.3, top_p=0.8, top_k=40))
 
 
-def check_triton(kernels: TritonKernels, layers: Iterable[Heads], vocab_size: int) -> Iterator[Check]:
+def check_triton(kernels: TritonKernels, layers: Iterable[Heads], vocab_size: int) -> Iterator[KernelCheck]:
     """After a model's first step, the kernels that it checks are the very ones that the model runs."""
     reference = ReferenceKernels(kernels.dtype, kernels.device)
     yield from selfcheck.check_kernels(kernels, reference, list(layers), kernels.sizes)
     yield run_check("grammar mask and sampling", 1e-3, partial(_sampling, kernels, vocab_size))
 
 
-def check_graph(kernels: TritonKernels, heads: Heads) -> Check:
+def check_graph(kernels: TritonKernels, heads: Heads) -> KernelCheck:
     return run_check("CUDA graph", TOLERANCES[kernels.dtype], partial(_graph, kernels, heads))
 
 

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.core import Engine, Model
+from batchgen.engine.core import Engine, EngineModel
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Completion
 from batchgen.engine.sampler import Chosen
@@ -34,7 +34,7 @@ class _Flight:
 class OverlappingEngine(Engine):
     def __init__(
         self,
-        model: Model,
+        model: EngineModel,
         pool: PagePool,
         limits: Limits,
         speculator: Speculator | None,

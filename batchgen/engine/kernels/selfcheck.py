@@ -30,7 +30,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Check:
+class KernelCheck:
     name: str
     error: float | None  # None if it could not run
     tolerance: float
@@ -50,14 +50,14 @@ class Check:
         )
 
 
-def run_check(name: str, tolerance: float, measure: Callable[[], float]) -> Check:
+def run_check(name: str, tolerance: float, measure: Callable[[], float]) -> KernelCheck:
     """A kernel may fail to compile, load or launch with any exception, and each is a failed check."""
     start = time.perf_counter()
     try:
         with torch.inference_mode():
-            return Check(name, measure(), tolerance, time.perf_counter() - start)
+            return KernelCheck(name, measure(), tolerance, time.perf_counter() - start)
     except Exception as error:
-        return Check(name, None, tolerance, time.perf_counter() - start, summary_of(error))
+        return KernelCheck(name, None, tolerance, time.perf_counter() - start, summary_of(error))
 
 
 def summary_of(error: Exception) -> str:
@@ -87,7 +87,7 @@ def typical_layers() -> list[Heads]:
 
 def check_kernels(
     kernels: Kernels, reference: Kernels, layers: Iterable[Heads], sizes: Sizes | None = None
-) -> Iterator[Check]:
+) -> Iterator[KernelCheck]:
     sizes = sizes or Sizes()
     pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.operands]
     yield run_check("residual add and RMS norm", tolerance, partial(pair.norms, sizes.norm))

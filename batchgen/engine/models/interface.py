@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from batchgen.engine.core import Model
+from batchgen.engine.core import EngineModel
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.models.config import ModelConfig
 
 
-class BuiltModel(Model, Protocol):
+class BuiltModel(EngineModel, Protocol):
     kernels: Kernels
     cache_bytes_per_token: int
 

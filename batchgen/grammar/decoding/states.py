@@ -22,7 +22,7 @@ _EDGE_BYTES = 150
 
 
 @dataclass(eq=False, slots=True)
-class State:
+class GrammarState:
     """Shared by many answers if it has a summary. Otherwise one answer owns it, and its matcher."""
 
     matcher: LLMatcher
@@ -35,12 +35,12 @@ class State:
     # By token, or by minus the count of characters where any plain text of that length does the same.
     edges: dict[int, "Step"] = field(default_factory=dict)
 
-    def for_another_answer(self) -> "State":
+    def for_another_answer(self) -> "GrammarState":
         """An owned matcher moves on with its answer, so a second answer needs a copy."""
         return self if self.summary else replace(self, matcher=self.matcher.deep_copy())
 
 
-Step = tuple[Sequence[int], State]  # the tokens that are forced next, and the state after them
+Step = tuple[Sequence[int], GrammarState]  # the tokens that are forced next, and the state after them
 
 
 class StateGraph:
@@ -50,12 +50,12 @@ class StateGraph:
         self._language = language
         self._vocabulary = vocabulary
         self._builds = 0
-        self._states: dict[tuple[PrefixSummary, int | None], State] = {}
+        self._states: dict[tuple[PrefixSummary, int | None], GrammarState] = {}
         self._masks: dict[bytes, Mask] = {}
         self._bytes = 0
         self._rebuild()
 
-    def mask(self, state: State, tokens: Sequence[int]) -> Mask:
+    def mask(self, state: GrammarState, tokens: Sequence[int]) -> Mask:
         mask = self._vocabulary.allowed(state.matcher)
         if state.matcher.is_error():
             mask = self._vocabulary.allowed(self._revive(state, tokens))
@@ -75,7 +75,7 @@ class StateGraph:
             state.mask = self._shared(mask) if state.summary else mask
         return state.mask
 
-    def allows(self, state: State, more: list[int], tokens: Sequence[int], *, whole: bool) -> bool:
+    def allows(self, state: GrammarState, more: list[int], tokens: Sequence[int], *, whole: bool) -> bool:
         """Whether `more` can follow, and with `whole`, end the answer."""
         taken = state.matcher.validate_tokens(more)
         if state.matcher.is_error():
@@ -87,7 +87,7 @@ class StateGraph:
         matcher = state.matcher.deep_copy()
         return (not more or matcher.consume_tokens(more)) and matcher.is_accepting()
 
-    def follow(self, state: State, token: int, tokens: Sequence[int]) -> Step:
+    def follow(self, state: GrammarState, token: int, tokens: Sequence[int]) -> Step:
         """Where a token leads, when `state.edges` does not list it."""
         if state.summary is None:
             return self._advance(state, token, tokens, None)
@@ -108,7 +108,7 @@ class StateGraph:
         return step
 
     def _advance(
-        self, state: State, token: int, tokens: Sequence[int], summary: PrefixSummary | None
+        self, state: GrammarState, token: int, tokens: Sequence[int], summary: PrefixSummary | None
     ) -> Step:
         text = summary.text if summary else self._vocabulary.decode([*tokens, token])
         matcher = state.matcher.deep_copy() if state.summary else state.matcher
@@ -121,11 +121,11 @@ class StateGraph:
         if summary and forced:
             summary = self._language.summarise(text)
         if summary is None:
-            return forced, State(matcher, None, state.build, self._is_final(matcher, text))
+            return forced, GrammarState(matcher, None, state.build, self._is_final(matcher, text))
         # How forced bytes are split into tokens depends on the token before them.
         key = (summary, (forced or [token])[-1] if has_forced_bytes else None)
         if key not in self._states:
-            self._states[key] = State(matcher, summary, state.build, self._is_final(matcher, text))
+            self._states[key] = GrammarState(matcher, summary, state.build, self._is_final(matcher, text))
             self._bytes += _STATE_BYTES + _STATE_BYTES_PER_TOKEN * len(tokens)
         return forced, self._states[key]
 
@@ -158,7 +158,7 @@ class StateGraph:
             mask.flags.writeable = False
         return self._masks.setdefault(data, mask)
 
-    def _revive(self, state: State, tokens: Sequence[int]) -> LLMatcher:
+    def _revive(self, state: GrammarState, tokens: Sequence[int]) -> LLMatcher:
         """Copies of a matcher share one lexer, which grows with every row and fails for good when full."""
         if state.build == self._builds:
             self._rebuild()
@@ -175,7 +175,10 @@ class StateGraph:
         # Every answer starts here, so this state is shared even when its text is too long to summarise.
         text = self._vocabulary.decode(opening)
         summary = self._language.summarise(text) or PrefixSummary(text)
-        self.start = tuple(opening), State(matcher, summary, self._builds, self._is_final(matcher, text))
+        self.start = (
+            tuple(opening),
+            GrammarState(matcher, summary, self._builds, self._is_final(matcher, text)),
+        )
         self._forget()
 
     def _forget(self) -> None:

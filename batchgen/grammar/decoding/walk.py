@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from batchgen.grammar.decoding.states import State, StateGraph
+from batchgen.grammar.decoding.states import GrammarState, StateGraph
 from batchgen.grammar.decoding.vocabulary import Mask, Vocabulary
 
 
 class Walk:
     """Each method may raise Stuck."""
 
-    state: State
+    state: GrammarState
     tokens: list[int]
     text: bytes
 

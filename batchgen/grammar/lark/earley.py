@@ -7,7 +7,7 @@ from itertools import count
 from batchgen.grammar.limits import MAX_SHORTEST
 from batchgen.grammar.regex import charsets
 from batchgen.grammar.regex.patterns import Chars, Concat, Regex, Repeat
-from batchgen.grammar.schema.strings import Effort
+from batchgen.grammar.schema.strings import WorkLimit
 
 _NEVER = 1 << 60  # the length of what has no text; longer ones are cut to just below it
 # A part of the tree, the count of its own parts that are matched, and where in the text it began.
@@ -28,11 +28,11 @@ class Parser:
     def has_overlong_part(self) -> bool:
         return any(MAX_SHORTEST < length < _NEVER for length in self._lengths.values())
 
-    def accepts(self, text: str, effort: Effort) -> bool:
+    def accepts(self, text: str, effort: WorkLimit) -> bool:
         _, items = self._parse(text, effort)
         return (self._start, 1, 0) in items
 
-    def ending(self, prefix: str, effort: Effort) -> str | None:
+    def ending(self, prefix: str, effort: WorkLimit) -> str | None:
         """By Dijkstra's search, outwards from the parts that are open at the end of `prefix`."""
         rows, items = self._parse(prefix, effort)
         order, finished = count(), set[tuple[Regex, int]]()
@@ -88,7 +88,7 @@ class Parser:
             return [(node.body, node.low - made)] if made < node.low and self._lengths.get(node) != 0 else []
         return [] if made else [(node, 1)]
 
-    def _parse(self, text: str, effort: Effort) -> tuple[list[_Row], dict[_Item, None]]:
+    def _parse(self, text: str, effort: WorkLimit) -> tuple[list[_Row], dict[_Item, None]]:
         rows: list[_Row] = []
         agenda: list[_Item] = [(self._start, 0, 0)]
         for position in range(len(text) + 1):

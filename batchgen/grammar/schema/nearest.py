@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from string import digits
 
-from batchgen.grammar.schema.strings import Effort, Strings, TooIntricate
+from batchgen.grammar.schema.strings import Strings, TooIntricate, WorkLimit
 
 _SEPARATORS = "-_ .:/"
 
@@ -30,7 +30,7 @@ def fitting_start(strings: Strings, text: str) -> str:
 
 
 def _fitting_parts(strings: Strings, text: str) -> Iterator[str]:
-    progress, is_capped, effort = strings.start(), False, Effort()
+    progress, is_capped, effort = strings.start(), False, WorkLimit()
     for index, written in enumerate(text):
         # After a digit that had to be lowered, the highest digits are the nearest: 02-30 becomes 02-28.
         is_capped &= written in digits

@@ -4,7 +4,7 @@ from batchgen.grammar.limits import MAX_SCHEMA_PATTERN_STEPS
 from batchgen.grammar.regex.patterns import Pattern, Regex, parse_pattern
 from batchgen.grammar.regex.spelling import Dialect
 from batchgen.grammar.schema.date_bounds import DateBound, within
-from batchgen.grammar.schema.strings import Effort
+from batchgen.grammar.schema.strings import WorkLimit
 
 _ZONED_STEPS = 25_000  # bounds with an offset are spelled out for every zone
 
@@ -13,7 +13,7 @@ class PatternReader:
     def __init__(self, dialect: Dialect = "javascript", *, for_key: bool = False) -> None:
         self.dialect = dialect
         self.for_key = for_key
-        self.effort = Effort(MAX_SCHEMA_PATTERN_STEPS)
+        self.effort = WorkLimit(MAX_SCHEMA_PATTERN_STEPS)
         # Trees compare by identity, so this also lets repeats of a pattern share one terminal.
         self.known: dict[str, Pattern] = {}
         self._ranges: dict[tuple[str, tuple[DateBound, ...]], Regex] = {}

@@ -32,10 +32,10 @@ class TooIntricate(Exception):
     """The search for a member gave up, so the set may or may not be empty."""
 
 
-class Effort:
+class WorkLimit:
     """The steps that some work may still take. They count towards those of the work that it is `within`."""
 
-    def __init__(self, steps: int = MAX_PATTERN_STEPS, within: "Effort | None" = None) -> None:
+    def __init__(self, steps: int = MAX_PATTERN_STEPS, within: "WorkLimit | None" = None) -> None:
         self.left = steps
         self._within = within
 
@@ -61,24 +61,24 @@ class Strings:
         return bool(self.required or self.forbidden)
 
     def __contains__(self, text: str) -> bool:
-        return self.holds(text, Effort())
+        return self.holds(text, WorkLimit())
 
-    def holds(self, text: str, effort: Effort) -> bool:
+    def holds(self, text: str, effort: WorkLimit) -> bool:
         fits = self.max_length is None or len(text) <= self.max_length
         return fits and len(text) >= self.min_length and self.accepts(self._states_after(text, effort))
 
-    def complete(self, prefix: str = "", effort: Effort | None = None) -> str | None:
+    def complete(self, prefix: str = "", effort: WorkLimit | None = None) -> str | None:
         """The shortest member that starts with `prefix`."""
         if not self.required and not self.forbidden:
             text = prefix.ljust(self.min_length, "a")
             return text if text in self else None
         if prefix:
-            return self._search(prefix, Effort(within=effort))
+            return self._search(prefix, WorkLimit(within=effort))
         if not self._shortest:
-            self._shortest.append(self._search("", Effort(within=effort)))
+            self._shortest.append(self._search("", WorkLimit(within=effort)))
         return self._shortest[0]
 
-    def _search(self, prefix: str, effort: Effort) -> str | None:
+    def _search(self, prefix: str, effort: WorkLimit) -> str | None:
         """A* over the expressions' derivatives."""
         if self.max_length is not None and len(prefix) > self.max_length:
             return None
@@ -133,13 +133,13 @@ class Strings:
     def start(self) -> Progress:
         return self._states_after("")
 
-    def follow(self, progress: Progress, text: str, effort: Effort) -> Progress | None:
+    def follow(self, progress: Progress, text: str, effort: WorkLimit) -> Progress | None:
         """None when a required expression cannot go on with `text`."""
         for character in text:
             progress = tuple(_step(state, character, effort) for state in progress)
         return progress if all(progress[: len(self.required)]) else None
 
-    def _states_after(self, text: str, effort: Effort | None = None) -> tuple[_State, ...]:
+    def _states_after(self, text: str, effort: WorkLimit | None = None) -> tuple[_State, ...]:
         states = tuple(_settle([(regex, 0, None)], effort) for regex in (*self.required, *self.forbidden))
         for character in text if states else "":
             states = tuple(_step(state, character, effort) for state in states)
@@ -153,7 +153,7 @@ def one_of(texts: Iterable[str]) -> Regex:
     return Either(tuple(Concat(tuple(Chars(charsets.of(c)) for c in text)) for text in texts))
 
 
-def _settle(rests: Iterable[_Rest], effort: Effort | None, tried: int = 0) -> _State:
+def _settle(rests: Iterable[_Rest], effort: WorkLimit | None, tried: int = 0) -> _State:
     """Expand until each rest is finished (None) or begins with a set of characters."""
     stack, seen, settled = list(rests), set(), set[_Rest]()
     while stack:
@@ -186,7 +186,7 @@ def _classes(states: Iterable[_State]) -> Iterator[Chars]:
     return (rest[0] for state in states for rest in state if rest and isinstance(rest[0], Chars))
 
 
-def _step(state: _State, character: str, effort: Effort | None = None) -> _State:
+def _step(state: _State, character: str, effort: WorkLimit | None = None) -> _State:
     code = ord(character)
     rests = (
         rest[2]

@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchgen.errors import JobError
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import argument_names, read_rows
-from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot
+from batchgen.integrations.sql.lookup import AnswerLookup, CallSlot, as_slot
 from batchgen.io.duck_types import in_utc
 from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
@@ -78,7 +78,7 @@ class JobFunction:
         pieces = list(map(self._splitter.pieces, rows)) if self._splitter else []
         asked = [piece.row for own in pieces for piece in own] or rows
 
-        def slots() -> Iterator[Slot | StoredAnswer]:
+        def slots() -> Iterator[CallSlot | StoredAnswer]:
             for row, *prompts in zip(asked, *(each.prompts(asked) for each in prompters), strict=True):
                 for prompter, (outcome, label) in zip(prompters, prompts, strict=True):
                     labels.append(label)

@@ -15,7 +15,7 @@ from batchgen.grammar.answer import ADJUSTED
 from batchgen.grammar.schema.wrappers import without_padding
 from batchgen.integrations.sql.answering_thread import AnsweringThreads
 from batchgen.integrations.sql.arguments import read_rows
-from batchgen.integrations.sql.lookup import AnswerLookup, Slot, as_slot, unanswered
+from batchgen.integrations.sql.lookup import AnswerLookup, CallSlot, as_slot, unanswered
 from batchgen.job.spec import INHERITED, Job, Origin
 from batchgen.questions.binding import bind, load_formats
 from batchgen.questions.prompter import Prompter
@@ -62,7 +62,7 @@ class LlmFunctions:
     def _answer(self, name: str, form: str, rows: Sequence[tuple[Any, ...]]) -> list[str | None]:
         prompters: dict[str, Prompter | StoredAnswer] = {}  # a chunk may hold more forms than are remembered
 
-        def slot(prompt: object, value: object) -> Slot | StoredAnswer:
+        def slot(prompt: object, value: object) -> CallSlot | StoredAnswer:
             if prompt is None or value is None:
                 return _NULL
             text = value if isinstance(value, str) else json.dumps(without_padding(value), default=_plain)

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class CallSlot:
     prompt: Prompt
     cut: str | None
 
@@ -35,7 +35,7 @@ def unanswered(reason: str, status: str = "error") -> StoredAnswer:
     return StoredAnswer(bytes(16), status, None, reason, (), None)
 
 
-def as_slot(prompter: Prompter, row: Row, outcome: Fitted | Unfit | None) -> Slot | StoredAnswer:
+def as_slot(prompter: Prompter, row: Row, outcome: Fitted | Unfit | None) -> CallSlot | StoredAnswer:
     if outcome is None:
         return unanswered("", "ok")  # its label will take this one's place
     if isinstance(outcome, Unfit):
@@ -43,7 +43,7 @@ def as_slot(prompter: Prompter, row: Row, outcome: Fitted | Unfit | None) -> Slo
     question, cells = prompter.question, prompter.for_check(row)
     rows = [] if cells is None else [cells]
     prompt = Prompt(question.key(outcome.keyed), question, outcome.text, rows=rows, cells=outcome.cells)
-    return Slot(prompt, outcome.cut)
+    return CallSlot(prompt, outcome.cut)
 
 
 class AnswerLookup:
@@ -76,7 +76,7 @@ class AnswerLookup:
             )
         return found
 
-    def answer(self, slots: Iterable[Slot | StoredAnswer]) -> list[StoredAnswer]:
+    def answer(self, slots: Iterable[CallSlot | StoredAnswer]) -> list[StoredAnswer]:
         """One answer for each slot. A slot that is an answer already is passed through."""
         with listening() as check_keyboard:
 
@@ -89,7 +89,7 @@ class AnswerLookup:
                 for slot in slots:
                     check()
                     fitted.append(slot)
-                prompts = _distinct(slot.prompt for slot in fitted if isinstance(slot, Slot))
+                prompts = _distinct(slot.prompt for slot in fitted if isinstance(slot, CallSlot))
                 found = self._recall(list(prompts))
                 if missing := self._unanswered(prompts, found):
                     found |= self._generate(missing, check)
@@ -98,7 +98,8 @@ class AnswerLookup:
                 self._thread.stop(error)
                 raise
         return [
-            _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, Slot) else slot for slot in fitted
+            _flagged(found[slot.prompt.key], slot.cut) if isinstance(slot, CallSlot) else slot
+            for slot in fitted
         ]
 
     def _recall(self, keys: Sequence[bytes]) -> dict[bytes, StoredAnswer]:

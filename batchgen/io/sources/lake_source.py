@@ -21,7 +21,7 @@ from batchgen.io.specs import FILE_OPTIONS, InputSpec
 _LIBRARIES = {"delta": "deltalake", "iceberg": "pyiceberg"}
 
 
-class Snapshot(Protocol):
+class LakeSnapshot(Protocol):
     """What the modules `delta` and `iceberg` give from `open_snapshot`."""
 
     @property
@@ -59,7 +59,7 @@ class LakeTable:
             return spool(scratch, retyped(schema, types), batches())
 
     @contextmanager
-    def _snapshot(self) -> Iterator[Snapshot]:
+    def _snapshot(self) -> Iterator[LakeSnapshot]:
         name = f"the {TITLES[self.format]} table {self.location}"
         try:
             importlib.import_module(_LIBRARIES[self.format])

@@ -26,7 +26,7 @@ class LabelledPrompt(NamedTuple):
     label: str
 
 
-class Target(NamedTuple):
+class TokenTarget(NamedTuple):
     """A place where the model has a choice."""
 
     position: int  # of the token whose logits make it
@@ -37,7 +37,7 @@ class Target(NamedTuple):
 @dataclass(frozen=True)
 class TrainingSequence:
     tokens: Sequence[int]  # up to the last choice, since nothing depends on the rest
-    targets: Sequence[Target]
+    targets: Sequence[TokenTarget]
 
 
 def training_sequence(labelled: LabelledPrompt) -> TrainingSequence:
@@ -55,7 +55,7 @@ def training_sequence(labelled: LabelledPrompt) -> TrainingSequence:
         candidates = _starts(vocabulary, rest, usual.get(len(written))) if rest else _ends(prompt.question)
         if (token := next(filter(sequence.choice.allows, candidates), None)) is None:
             break
-        targets.append(Target(len(sequence.tokens) - 1, token, sequence.choice.mask))
+        targets.append(TokenTarget(len(sequence.tokens) - 1, token, sequence.choice.mask))
         sequence.choose(token)
     if sequence.finished and (given := guide.answer()).status == "ok" and given.text == labelled.label:
         if not targets:

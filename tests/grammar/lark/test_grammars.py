@@ -13,7 +13,7 @@ from batchgen.grammar.decoding.matchers import byte_matcher
 from batchgen.grammar.lark.earley import Parser
 from batchgen.grammar.lark.rules import Rules
 from batchgen.grammar.lark.syntax import LarkSource
-from batchgen.grammar.schema.strings import Effort
+from batchgen.grammar.schema.strings import WorkLimit
 from tests.grammar.driver import (
     ask,
     can_write,
@@ -175,7 +175,7 @@ def test_any_grammar_gives_answers_that_follow_it_or_is_refused(seeds=range(60))
             continue
         matcher = byte_matcher(answers.lark)
         for text in TEXTS:
-            by_tree, by_llguidance = parser.accepts(text, Effort()), finishes(matcher, text.encode())
+            by_tree, by_llguidance = parser.accepts(text, WorkLimit()), finishes(matcher, text.encode())
             # Only a grammar that is one terminal is free of the greedy lexer.
             assert by_tree == by_llguidance if "RULE" in answers.lark else by_tree >= by_llguidance, grammar
         constraint = answers.compile(small_vocabulary(), max_tokens=500)

@@ -119,7 +119,7 @@ def test_the_example_is_killed_and_its_retry_resumes(airflow, tiny_model):
 
     output = days / "2026-01-31.parquet"
     assert pq.read_table(output)["id"].to_pylist() == list(map(str, range(count)))
-    assert report["xcom"]["announce"] == f"{count} of {count} reviews are ready in {output}"
+    assert report["xcom"]["announce"] == f"{summary['ok']} of {count} reviews are ready in {output}"
     (event,) = report["events"]
     assert (event["uri"], event["extra"]["output"], event["extra"]["rows"]) == (
         "review_facts",

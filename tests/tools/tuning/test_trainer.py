@@ -13,7 +13,7 @@ from batchgen.tools.tuning import packing
 from batchgen.tools.tuning import trainer as trainers
 from batchgen.tools.tuning.packing import Pack
 from batchgen.tools.tuning.recipe import Recipe, TuningOptions
-from batchgen.tools.tuning.sequences import Target, TrainingSequence
+from batchgen.tools.tuning.sequences import TokenTarget, TrainingSequence
 from tests.engine.models import zoo
 from tests.engine.models.running import load, run
 
@@ -28,7 +28,7 @@ def sequences(lengths=(0, 3, 70, 70, 9), shared=20):
     stem = [rng.randrange(3, 400) for _ in range(shared)]
     texts = [stem + [rng.randrange(3, 400) for _ in range(length)] for length in lengths]
     return [
-        TrainingSequence(text, [Target(p, 2 * rng.randrange(200), EVEN) for p in range(len(text))[-5:]])
+        TrainingSequence(text, [TokenTarget(p, 2 * rng.randrange(200), EVEN) for p in range(len(text))[-5:]])
         for text in texts
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from batchgen.grammar.json_answers.quotes.source import Source
+from batchgen.grammar.json_answers.quotes.source import QuotedCell
 from batchgen.grammar.json_answers.quotes.spans import occurrences, parts, quote_among
 from batchgen.grammar.schema.shapes import Shape, shape_admits
 
@@ -28,7 +28,7 @@ def _mended(shapes: Sequence[Shape], value: Any, cells: Mapping[str, str], *, ma
         cell = cells[str(shape.quote)]
         if value == value.strip() and any(occurrences(cell, value, whole=True)):
             return value
-        source = Source(cell)
+        source = QuotedCell(cell)
         if value and (begun := source.nearest(shape.strings, value)):
             return begun
         if _admit(shapes, None):

@@ -17,7 +17,7 @@ from batchgen.grammar.decoding.walk import Walk
 from batchgen.grammar.detours import Rejoin
 from batchgen.grammar.json_answers.places import find_place
 from batchgen.grammar.json_answers.punctuation import punctuate
-from batchgen.grammar.json_answers.quotes.source import Source
+from batchgen.grammar.json_answers.quotes.source import QuotedCell
 from batchgen.grammar.json_answers.quotes.spans import quote_among
 from batchgen.grammar.schema.shapes import SchemaNode, Text
 
@@ -49,7 +49,7 @@ class QuoteRules:
         self.root = root
         self.vocabulary = vocabulary
         self.mend = mend
-        self._source = lru_cache(_REMEMBERED_CELLS)(Source)
+        self._source = lru_cache(_REMEMBERED_CELLS)(QuotedCell)
         self._spots: dict[bytes, _Spot] = {}
         self.first_moves = lru_cache(_REMEMBERED_CELLS)(lambda source, shape: self.moves(source, shape, b""))
 
@@ -64,7 +64,7 @@ class QuoteRules:
             spot = self._spots[text] = self._find_spot(text, walk)
         return spot
 
-    def moves(self, source: Source, shape: Text, written: bytes) -> Moves:
+    def moves(self, source: QuotedCell, shape: Text, written: bytes) -> Moves:
         """Inside a quote. A model seldom spells a line break as JSON does, so a space may stand for one."""
         data, starts_of = source.data, self.vocabulary.spellings.starts_of
         exact: dict[int, Move] = {}
@@ -125,7 +125,7 @@ class QuoteRules:
 class QuoteRule:
     shared: QuoteRules
     cells: Cells
-    sources: Mapping[str, Source]
+    sources: Mapping[str, QuotedCell]
 
     def moves(self, walk: Walk) -> Moves:
         shape, openers = self.shared.spot(walk)

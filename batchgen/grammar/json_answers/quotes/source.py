@@ -22,7 +22,7 @@ class Window(NamedTuple):
     last: int
 
 
-class Source:
+class QuotedCell:
     """`data` is the cell as the inside of a JSON string, which is how the model writes it."""
 
     def __init__(self, cell: str) -> None:
