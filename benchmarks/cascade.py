@@ -25,7 +25,8 @@ from batchgen.answering.answerer import Prompt
 from batchgen.cascade.certificates import FIRST_SHARE, allowed_wrong
 from batchgen.cascade.targets import find_targets
 from batchgen.job.file import load_job
-from batchgen.job.spec import CascadeSpec, Job
+from batchgen.job.sections import CascadeSpec
+from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.pipeline.progress import Options
 from batchgen.pipeline.runner import run_job

@@ -52,7 +52,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the real SmolLM2-135M-Instruct. Tests that use it are marked slow."""
-    from batchgen.job.spec import ModelSpec
+    from batchgen.job.sections import ModelSpec
     from batchgen.model.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(ModelSpec(**pinned(SMOL)), ROOT)

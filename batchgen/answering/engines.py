@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import LanguageModel, find_model
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from batchgen.cascade import files
 from batchgen.cascade.certificates import Certificate, Standing, allowed_wrong, read_certificates
 from batchgen.cascade.table import Numbers, PromptTable
 from batchgen.io.disk import remove
-from batchgen.job.spec import CascadeSpec
+from batchgen.job.sections import CascadeSpec
 from batchgen.learning.embedder import Embedder
 from batchgen.store.answers import AnswerStore
 from batchgen.store.keys import KEY, Mask, find

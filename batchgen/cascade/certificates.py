@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from batchgen.cascade import files
 from batchgen.cascade.table import Numbers, PromptTable
-from batchgen.job.spec import CascadeSpec
+from batchgen.job.sections import CascadeSpec
 from batchgen.store.keys import Keys, Mask, find
 
 NO_ANSWER = -1

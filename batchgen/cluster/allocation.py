@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchgen.job.spec import ClusterSpec, Job
+from batchgen.job.sections import ClusterSpec
+from batchgen.job.spec import Job
 
 CORES_PER_WORKER = 8  # on one machine, when the job says neither `workers` nor `threads`
 

@@ -13,7 +13,8 @@ from batchgen.cluster.messages import Backend
 from batchgen.cluster.setup import WorkerSetup
 from batchgen.engine.models.config import DecoderConfig
 from batchgen.engine.settings import Demand
-from batchgen.job.spec import ClusterSpec, Job
+from batchgen.job.sections import ClusterSpec
+from batchgen.job.spec import Job
 from batchgen.model.language_model import LanguageModel
 from batchgen.summary import Summary
 

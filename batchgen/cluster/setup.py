@@ -11,7 +11,8 @@ from batchgen.cluster.folders import Folder
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
 from batchgen.grammar import load_format
-from batchgen.job.spec import Job, ModelSpec, QuestionSpec
+from batchgen.job.sections import ModelSpec, QuestionSpec
+from batchgen.job.spec import Job
 from batchgen.model.language_model import LanguageModel, find_model
 from batchgen.model.stamps import ModelChanged
 from batchgen.prompts.chat import Preamble

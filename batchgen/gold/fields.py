@@ -11,7 +11,8 @@ from batchgen.grammar import AnswerFormat
 from batchgen.grammar.schema.document import SchemaDocument
 from batchgen.grammar.schema.reader import read_schema
 from batchgen.grammar.schema.shapes import Array, Constants, SchemaNode, admits, constants
-from batchgen.job.spec import Job, QuestionSpec
+from batchgen.job.sections import QuestionSpec
+from batchgen.job.spec import Job
 from batchgen.questions.binding import load_formats
 
 Path = tuple[str, ...]  # a column, then fields of structs

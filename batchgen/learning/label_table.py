@@ -20,7 +20,7 @@ from batchgen.io.columns import match_name
 from batchgen.io.sinks.text_writers import ESCAPED_FORMULA
 from batchgen.io.sources.file_source import FileSource
 from batchgen.io.sources.source import Source
-from batchgen.job.spec import LabelsSpec
+from batchgen.job.sections import LabelsSpec
 from batchgen.learning.embedder import digest
 from batchgen.prompts.cells import read_column, to_text
 from batchgen.questions.checks import Row

@@ -18,7 +18,8 @@ from batchgen.io.sources.opening import open_source, source_stamp
 from batchgen.io.sources.source import ArrowSource, Source
 from batchgen.io.specs import InputSpec
 from batchgen.job.locations import Locations, labels_input
-from batchgen.job.spec import Job, LabelsSpec
+from batchgen.job.sections import LabelsSpec
+from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.learning.label_table import LabelledRow, LabelReader, identity, label_files
 from batchgen.learning.nearest import Search

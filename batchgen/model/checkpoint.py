@@ -16,7 +16,7 @@ from typing import Any
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.io.disk import replacing
 from batchgen.job.locations import user_cache
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.stamps import Stamps
 
 log = logging.getLogger(__name__)

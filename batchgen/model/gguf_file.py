@@ -13,7 +13,7 @@ import gguf
 
 from batchgen.engine.models.quantized.gguf_config import gguf_config, unsupported_gguf
 from batchgen.errors import BatchgenError, JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.checkpoint import Checkpoint, Note, cached_digest, find_repository
 from batchgen.model.gguf_tokenizer import gguf_tokenizer
 from batchgen.model.stamps import Stamps

@@ -16,7 +16,7 @@ from batchgen.engine.models.refusals import refuse_unmergeable
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, Constraint, Thinking, Vocabulary
 from batchgen.grammar.decoding.constraint import usual_budget
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.checkpoint import (
     ADAPTER_CONFIG,
     CODE_FILES,

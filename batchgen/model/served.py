@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchgen.grammar import AnswerFormat, Thinking
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
 from batchgen.prompts.framing import Framing
 from batchgen.prompts.rough import RoughTokenizer, rough_count

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchgen.grammar import AnswerFormat
-from batchgen.job.spec import Job, QuestionSpec
+from batchgen.job.sections import QuestionSpec
+from batchgen.job.spec import Job
 from batchgen.learning.merging import LABEL, MODEL, STUDENT, merge_labels
 from batchgen.pipeline.spans import SPANS, joined_spans, spans_of
 from batchgen.questions.checks import Row

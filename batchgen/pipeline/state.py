@@ -8,7 +8,8 @@ from pathlib import Path
 
 from typing_extensions import TypedDict
 
-from batchgen.job.spec import NO_MODEL, Job
+from batchgen.job.sections import NO_MODEL
+from batchgen.job.spec import Job
 from batchgen.learning.embedder import Embedder
 from batchgen.model.interface import Model
 from batchgen.model.pinning import pin, pinned_model

@@ -10,7 +10,8 @@ from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
 from batchgen.io.sources.source import has_unreadable
-from batchgen.job.spec import Job, QuestionSpec
+from batchgen.job.sections import QuestionSpec
+from batchgen.job.spec import Job
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables

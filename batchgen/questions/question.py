@@ -8,7 +8,7 @@ from functools import cached_property
 from batchgen.engine.request import Sampling
 from batchgen.engine.settings import Precision
 from batchgen.grammar import AnswerFormat
-from batchgen.job.spec import QuestionSpec
+from batchgen.job.sections import QuestionSpec
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.questions.checks import Check

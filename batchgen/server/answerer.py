@@ -9,7 +9,7 @@ from batchgen.answering.answerer import Answered, Prompt
 from batchgen.answering.retries import ATTEMPTS
 from batchgen.errors import Unfinished
 from batchgen.grammar import Answer
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.questions.checks import Rejection
 from batchgen.server.asking import Replied, Unanswered
 from batchgen.server.client import UNREADABLE, ServerReply

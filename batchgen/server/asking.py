@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Prompt
 from batchgen.errors import BatchgenError, JobError, Unfinished
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
 from batchgen.server.client import Client, ServerReply
 from batchgen.server.constraints import RequestForm

@@ -12,7 +12,7 @@ import httpx2
 import openai
 
 from batchgen.errors import JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.server.failures import Broken, Failure, NotFound, Strained, Unreachable, from_status
 from batchgen.version import __version__
 

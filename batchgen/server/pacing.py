@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.server.failures import Failure, Overloaded, Refused, Strained
 
 FIRST_WAIT_SECONDS = 0.25

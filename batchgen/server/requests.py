@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from batchgen.answering.answerer import Prompt
 from batchgen.answering.local import RETRY_TEMPERATURE
 from batchgen.grammar import AnswerFormat
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
 from batchgen.server.constraints import RequestForm, constraints, of_row
 from batchgen.server.failures import Refused

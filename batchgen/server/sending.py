@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 
 from batchgen.errors import BatchgenError, JobError, Unfinished
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.prompts.rough import rough_count
 from batchgen.server.client import Client, ServerReply
 from batchgen.server.failures import (

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 
 from batchgen.answering.answerer import Prompt
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.server.asking import Asker, Replied, Unanswered
 from batchgen.server.client import Client, Endpoint
 from batchgen.server.pacing import Pacer, SendingStopped

@@ -9,7 +9,7 @@ from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import EngineSettings, Precision
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.support.guides import FreeGuide
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from batchgen.errors import BatchgenError, Unfinished
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model import checkpoint
 
 NAME, COMMIT = "scripted/model", "c" * 40

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from batchgen.integrations.openai_batch.lines import Refusal
-from batchgen.job.spec import Count
+from batchgen.job.sections import Count
 from batchgen.prompts.messages import read_turns
 from batchgen.text.suggestions import suggest
 

@@ -10,7 +10,8 @@ from batchgen.grammar.decoding.constraint import BudgetTooSmall
 from batchgen.integrations.openai_batch.body import Body
 from batchgen.integrations.openai_batch.lines import Refusal
 from batchgen.integrations.openai_batch.stopping import TextUntil
-from batchgen.job.spec import Job, QuestionSpec
+from batchgen.job.sections import QuestionSpec
+from batchgen.job.spec import Job
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.questions.question import Question

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from batchgen.answering.answerer import Prompt
-from batchgen.job.spec import Price
+from batchgen.job.sections import Price
 from batchgen.prompts.rough import rough_count
 from batchgen.questions.question import Question
 from batchgen.tools.forecast.timing import Estimate

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError
 
 from batchgen.errors import JobError
-from batchgen.job.spec import Count, Section
+from batchgen.job.sections import Count, Section
 
 LORA_ALPHA = 32  # with it fixed, the best learning rate hardly depends on the rank
 _WARM_UP = 0.06  # of the steps

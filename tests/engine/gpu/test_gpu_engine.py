@@ -22,7 +22,7 @@ from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine import test_scheduler as scripted
 from tests.engine.models import zoo

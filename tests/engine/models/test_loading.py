@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from batchgen.engine.models import build
 from batchgen.errors import JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from benchmarks.models import GPT2, SMOL, pinned
 from tests.engine.models import zoo

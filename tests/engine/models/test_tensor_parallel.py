@@ -7,7 +7,7 @@ from batchgen.answering import engines
 from batchgen.engine.loader import load_model
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import branching_prompts, load, run

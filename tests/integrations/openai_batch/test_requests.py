@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.integrations.openai_batch.batches import Batch, request, schema_format
 from tests.support.jobs import ROOT, obj

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchgen.engine.settings import EngineSettings
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from batchgen.tools.tuning import packing
 from batchgen.tools.tuning import trainer as trainers

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from batchgen.engine.models import build
 from batchgen.errors import JobError
-from batchgen.job.spec import ModelSpec
+from batchgen.job.sections import ModelSpec
 from batchgen.model import checkpoint, gguf_file
 from batchgen.model.gguf_tokenizer import gguf_tokenizer
 from batchgen.model.language_model import find_model
