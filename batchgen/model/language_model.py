@@ -28,7 +28,7 @@ from batchgen.model.checkpoint import (
 from batchgen.model.interface import Model
 from batchgen.model.stamps import Stamps
 from batchgen.model.tekken import tekken_settings
-from batchgen.model.tokenizer_files import tokenizer_definition, with_html_as_text
+from batchgen.model.tokenizer_files import tokenizer_definition
 from batchgen.prompts.chat import after_answer
 from batchgen.prompts.framing import Framing, chat_framing, plain_framing
 from batchgen.prompts.tokenizer import PromptTokenizer
@@ -155,10 +155,8 @@ class LanguageModel:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        named = map(self.tokenizer.token_id, self.special_tokens.values())
-        meant = {*self.tokenizer.controls, *self.end_tokens, *named}
         return Vocabulary(
-            with_html_as_text(self.tokenizer.definition, meant),
+            self.tokenizer.definition,
             end_tokens=self.end_tokens,
             width=self.config.vocab_size,
             control_tokens=list(self.tokenizer.controls),

@@ -1,8 +1,7 @@
 """Gets one complete tokenizer.json out of whichever tokenizer files a model has."""
 
 import json
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchgen.errors import JobError
@@ -10,10 +9,6 @@ from batchgen.model.checkpoint import OLDER_TOKENIZER_FILES, Checkpoint, Note
 from batchgen.model.stamps import ModelChanged
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_HTML_TAG = re.compile(
-    r"</?(?:table|caption|t(?:head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code"
-    r"|html|body|img|span|bbox|ul|li|div|iframe|footer)>"
-)
 _Tokens = list[dict[str, Any]]
 
 
@@ -24,21 +19,6 @@ def tokenizer_definition(checkpoint: Checkpoint, identity: str, *, trust_remote_
     return _with_added_tokens(
         definition, checkpoint.json("tokenizer_config.json").get("added_tokens_decoder") or {}
     )
-
-
-def with_html_as_text(definition: str, meant: Collection[int | None]) -> str:
-    """llguidance keeps every added token in angle brackets out of answers, and Gemma adds HTML tags so.
-
-    Those that the vocabulary proper also has can be left to it. The tokens in `meant` stay as they are.
-    """
-
-    def without_tags(added: _Tokens) -> _Tokens:
-        tags = {x["id"] for x in added if _HTML_TAG.fullmatch(x["content"]) and x["id"] not in meant}
-        if tags:
-            tags &= {int(x) for x in re.findall(rf'"{_HTML_TAG.pattern}"\s*:\s*(\d+)', definition)}
-        return [token for token in added if token["id"] not in tags]
-
-    return _change_added_tokens(definition, without_tags)
 
 
 def _with_added_tokens(definition: str, listed: Mapping[str, Any]) -> str:

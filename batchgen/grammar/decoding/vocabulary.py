@@ -18,7 +18,8 @@ from batchgen.grammar.detours import Offer
 Mask = NDArray[np.uint32]
 
 _PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f\ufffd]+')
-_MARKUP = re.compile(r"<[!-{}~]*>")  # ASCII without `|`, which is spelled alike as an ordinary token
+# ASCII without `|` is spelled alike as an ordinary token. A placeholder such as `<unused0>` is no text.
+_MARKUP = re.compile(r"<(?!unused\d)[!-{}~]*>")
 _CHANGES_TEXT = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Strip", "StripAccents", "Nmt", "Precompiled"}
 
 
