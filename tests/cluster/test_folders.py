@@ -8,7 +8,7 @@ from batchgen.cluster.folders import Arrival, Folder
 from batchgen.cluster.setup import WorkerSetup
 from batchgen.job.file import load_job
 from batchgen.model.language_model import find_model
-from tests.engine.models.quantized.gguf_files import write_small_gguf
+from tests.support.gguf_files import write_small_gguf
 
 
 def send(folder):

@@ -10,7 +10,7 @@ import pytest
 
 from batchgen.errors import JobError, Unfinished
 from batchgen.server import sending
-from tests.support.gguf_files import write_gguf
+from tests.support.gguf_files import Type, write_gguf
 from tests.support.jobs import obj, require_tool
 
 pytestmark = pytest.mark.slow
@@ -48,7 +48,13 @@ def llama_server(file):
 
 @pytest.fixture(scope="module")
 def gguf_file(tiny_model, tmp_path_factory):
-    return write_gguf(tiny_model, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+    return write_gguf(
+        tiny_model,
+        tmp_path_factory.mktemp("gguf") / "tiny.gguf",
+        Type.Q8_0,
+        lambda writer: writer.add_add_bos_token(False),
+        "smollm",
+    )
 
 
 @pytest.fixture(autouse=True)

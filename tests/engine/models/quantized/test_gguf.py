@@ -17,8 +17,8 @@ from batchgen.model import checkpoint, gguf_file
 from batchgen.model.gguf_tokenizer import gguf_tokenizer
 from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
-from tests.engine.models.quantized.gguf_files import Type, write_gguf, write_small_gguf
 from tests.engine.models.running import assert_matches, load
+from tests.support.gguf_files import Type, write_gguf, write_small_gguf
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
