@@ -21,6 +21,14 @@ class Unfinished(BatchgenError):
     exit_code = 75
 
 
+class BadPicture(ValueError):
+    """It fails its row alone. A `transient` one is no fault of the picture, so the next run tries again."""
+
+    def __init__(self, reason: str, *, transient: bool = False) -> None:
+        super().__init__(reason)
+        self.transient = transient
+
+
 def require_extra(extra: str, module: str) -> None:
     if find_spec(module) is None:
         raise JobError(f"this needs {module}, which is not installed. Run: pip install 'batchgen[{extra}]'")
