@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,6 +22,9 @@ class Batch:
     copies: Tensor  # [C, 3]: source page, target page, tokens. Made in order, after this step's writes
     choosers: Tensor  # [N], the tokens whose logits are needed, ascending
     spans: Tensor = field(default_factory=lambda: _ints([]).view(0, 4))  # [S, 4], each a `scheduler.Span`
+    # Empty unless layers with a window have pages of their own, which further rows of `page_tables` list.
+    window_owners: Tensor = field(default_factory=lambda: _ints([]))
+    window_copies: Tensor = field(default_factory=lambda: _ints([]).view(0, 3))
 
     @classmethod
     def of(cls, step: Step) -> "Batch":
@@ -49,6 +53,12 @@ class Batch:
             _ints(choosers),
             _ints([number for span in step.spans for number in span]).view(-1, 4),
         )
+
+    def for_layer(self, window: int | None) -> Self:
+        """As a layer with this window sees it."""
+        if window is None or not len(self.window_owners):
+            return self
+        return replace(self, owners=self.window_owners, copies=self.window_copies)
 
     def to(self, device: torch.device) -> "Batch":
         """The same tensors if they are there already, as a captured CUDA graph's are."""

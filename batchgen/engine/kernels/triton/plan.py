@@ -84,11 +84,24 @@ def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
         np.array(first_part)[span] + piece,
     )
     return AttentionPlan(
-        slots=tables[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE,
+        slots=_slots(tables, owners, positions),
         copies=_independent_copies(batch.copies.tolist()),
         tiles=np.stack(fields, axis=1).astype(np.int32),
         parts=np.concatenate([[0], np.repeat(taken, np.diff(bounds)).cumsum()]).astype(np.int32),
     )
+
+
+def for_window_layers(plan: AttentionPlan, batch: Batch) -> AttentionPlan:
+    """The same tiles serve, since sequences that share a page also share its twin in those layers."""
+    owners, tables, tiles = batch.window_owners.numpy(), batch.page_tables.numpy(), plan.tiles.copy()
+    tiles[:, 2] += tables.size // 2
+    slots = _slots(tables, owners, batch.positions.numpy())
+    return AttentionPlan(slots, _independent_copies(batch.window_copies.tolist()), tiles, plan.parts)
+
+
+def _slots(tables: Ints, owners: Ints, positions: Ints) -> Ints:
+    slots: Ints = tables[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    return slots
 
 
 def _common_pages(tables: Ints, pages_behind: Ints) -> list[int]:

@@ -1,8 +1,8 @@
 """Moves a step to the GPU in one copy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.triton.plan import AttentionPlan
+from batchgen.engine.kernels.triton.plan import AttentionPlan, for_window_layers
 
 Arrays = Mapping[str, NDArray[Any]]
 
+BY_KIND_OF_LAYER = ("slots", "slot_copies", "tiles")  # each may have a twin, such as `window_slots`
 _ALIGNMENT = 128  # bytes. Triton would compile a kernel again for a pointer that is less aligned than before
 
 
@@ -26,12 +27,25 @@ class PlannedBatch(Batch):
     tiles: Tensor
     parts: Tensor
     num_parts: int
+    window_slots: Tensor | None = None
+    window_slot_copies: Tensor | None = None
+    window_tiles: Tensor | None = None
+
+    def for_layer(self, window: int | None) -> Self:
+        if window is None or self.window_slots is None:
+            return self
+        own: dict[str, Any] = {name: getattr(self, f"window_{name}") for name in BY_KIND_OF_LAYER}
+        return replace(self, **own)
 
 
 def batch_arrays(batch: Batch, plan: AttentionPlan) -> dict[str, NDArray[Any]]:
     """The tensors of a `PlannedBatch`, on the host."""
-    own = {name: x.numpy() for name, x in vars(batch).items()}
-    return own | {"slots": plan.slots, "slot_copies": plan.copies, "tiles": plan.tiles, "parts": plan.parts}
+    arrays = {name: x.numpy() for name, x in vars(batch).items() if not name.startswith("window_")}
+    arrays |= {"slots": plan.slots, "slot_copies": plan.copies, "tiles": plan.tiles, "parts": plan.parts}
+    if len(batch.window_owners):
+        own = for_window_layers(plan, batch)
+        arrays |= {"window_slots": own.slots, "window_slot_copies": own.copies, "window_tiles": own.tiles}
+    return arrays
 
 
 def planned_batch(batch: Batch, tensors: Mapping[str, Tensor], num_parts: int) -> PlannedBatch:
