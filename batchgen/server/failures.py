@@ -12,7 +12,7 @@ _TOO_LONG = re.compile(
     r"|(prompt|input) is too (long|large)|request too large",
     re.I,
 )
-_BAD_CONSTRAINT = re.compile(r"schema|grammar", re.I)
+_BAD_REQUEST = re.compile(r"schema|grammar|input is not supported", re.I)  # llama.cpp gives these a 500
 
 
 class Failure(Exception):
@@ -73,7 +73,7 @@ def from_status(status: int, said: str, code: str, headers: Mapping[str, str]) -
         return Strained(message) if status >= 500 else TooLong(message)
     if status in (429, 503, 529):
         return Overloaded(message, _wait(headers))
-    if status in (408, 409) or (status >= 500 and not _BAD_CONSTRAINT.search(said)):
+    if status in (408, 409) or (status >= 500 and not _BAD_REQUEST.search(said)):
         return Broken(message, _wait(headers))
     return Refused(message)
 

@@ -1,7 +1,8 @@
 """What every Answerer does. A new one joins by an entry in KINDS."""
 
 import json
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from batchgen.job.file import load_job
 from batchgen.model.pinning import pinned_model
 from batchgen.pipeline.answerers import open_answerer
 from batchgen.questions.binding import bind, load_formats
+from batchgen.server.answerer import ServerAnswerer
 from batchgen.summary import Summary
 from tests.cluster.support import InProcess, connected
 from tests.support.chat_server import NAME, serving
@@ -40,6 +42,25 @@ def server(reply):
         yield {"model": scripted.model()}
 
 
+@contextmanager
+def server_in_step(reply):
+    """It gives a few answers for each step, as an engine does. Left to itself, it may answer the whole table
+    between two steps, and then no order of sending could keep a prefix in its small cache."""
+    turns, step = threading.BoundedSemaphore(8), ServerAnswerer.step
+
+    def step_with_turns(answerer):
+        with suppress(ValueError):  # it has all of them again
+            for _ in range(8):
+                turns.release()
+        return step(answerer)
+
+    with (
+        serving(lambda prompt: turns.acquire() and reply(prompt)) as scripted,
+        patch.object(ServerAnswerer, "step", step_with_turns),
+    ):
+        yield {"model": scripted.model(concurrency=1)}
+
+
 # Each kind's job keys; what must be in place while it runs, with the keys that only it knows; and its start.
 STARTS_ENGINE = "tests.support.scripted.Replier.__call__"
 KINDS = {
@@ -56,7 +77,7 @@ KINDS = {
 class Asking:
     def __init__(self, project, kind):
         self._project = project
-        self._keys, self._surroundings, self.start = KINDS[kind]
+        self._keys, self.surroundings, self.start = KINDS[kind]
         self.summary, self.loads = Summary(), []
 
     def prompts(self, texts, **keys):
@@ -67,7 +88,7 @@ class Asking:
     @contextmanager
     def open(self, count, reply=echo):
         self.engine = Replier(reply)
-        with self._surroundings(reply) as keys:
+        with self.surroundings(reply) as keys:
             job = load_job(self._project.keys | self._keys | keys)
             model, demand = pinned_model(job, None), Demand(count, 256, 0)
             with open_answerer(
@@ -144,6 +165,8 @@ def test_an_answer_that_stays_invalid_is_tried_again_and_then_an_error(asking):
 
 
 def test_a_later_attempt_finds_its_prefix_in_the_cache(asking):
+    if asking.surroundings is server:
+        asking.surroundings = server_in_step
     texts = sorted(f"{number} {'q z ' * 40}" for number in range(240))
     with asking.open(len(texts), lambda prompt: "ab") as answerer:
         finished(answerer, asking.prompts(texts, schema=None, regex=r"(\w)\1"))

@@ -2,9 +2,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from batchgen.server import pacing
+from batchgen.server import pacing, threads
 from tests.support.chat_server import serving
 from tests.support.jobs import Project
+
+
+@pytest.fixture(autouse=True)
+def first_prompt_alone(monkeypatch):
+    """However long a busy machine takes over it."""
+    monkeypatch.setattr(threads, "_ALONE_SECONDS", 600)
 
 
 @pytest.fixture

@@ -36,9 +36,16 @@ def test_passing_faults_cost_no_row(project, serve, hurried):
         ),
     ]
     generator = random.Random(0)
-    server = serve(lambda prompt: generator.choice(faults) if generator.random() < 0.3 else echo(prompt))
+    script = {text: generator.sample(faults, generator.choice([0, 0, 1, 2])) for text in TEXTS}
+    requests = sum(len(each) + 1 for each in script.values())
+
+    def reply(prompt):
+        [left] = (each for text, each in script.items() if text in prompt)
+        return left.pop() if left else echo(prompt)
+
+    server = serve(reply)
     summary = project.rows(TEXTS).run(None)
-    assert project.column("said") == TEXTS and summary.retries == 0 and len(server.bodies) > 70
+    assert project.column("said") == TEXTS and summary.retries == 0 and len(server.bodies) == requests > 70
 
 
 def test_a_request_that_hangs_is_sent_again(project, serve, hurried):
@@ -103,11 +110,18 @@ def test_a_server_that_stays_down_stops_the_run_with_its_answers_saved(project, 
 
 
 def test_a_server_that_is_restarted_is_waited_for(project, serve, hurried):
-    first, finished = serve(latency=0.02, model={"concurrency": 2}), threading.Event()
+    calls, crashed, finished = count(), threading.Event(), threading.Event()
+
+    def reply(prompt):
+        if next(calls) >= 5:
+            crashed.set()
+            finished.wait(60)
+        return echo(prompt)
+
+    first = serve(reply, model={"concurrency": 2})
 
     def restart():
-        while len(first.bodies) < 5:
-            time.sleep(0.005)
+        crashed.wait(60)
         first.stop()
         time.sleep(0.2)
         with serving(port=first.server_port):
@@ -143,6 +157,7 @@ def test_a_lasting_refusal_stops_the_run_at_once(project, serve, fault, kind, wo
     [
         (error(400, "This model's maximum context length is 64 tokens."), "too long for the server"),
         (error(400, "Flagged by the policy."), "refuses this prompt (HTTP 400: Flagged"),
+        (error(500, "image input is not supported - hint: mmproj"), "refuses this prompt (HTTP 500: image"),
         (error(500, "Internal error"), "fails on this prompt"),
     ],
 )

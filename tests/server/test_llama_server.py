@@ -5,11 +5,13 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 
 from batchgen.errors import JobError, Unfinished
 from batchgen.server import sending
+from batchgen.server.client import Client
 from tests.support.gguf_files import Type, write_gguf
 from tests.support.jobs import obj, require_tool
 
@@ -89,14 +91,19 @@ def test_each_form_is_valid(project, gguf_file, monkeypatch, caplog):
 
 def test_a_run_resumes_after_the_server_is_killed(project, gguf_file, monkeypatch):
     project.rows([f"row {number}" for number in range(16)]).job(schema=SCHEMA, max_tokens=400)
+    complete, replies = Client.complete, []
     with llama_server(gguf_file) as (process, model), pytest.raises(Unfinished, match="has failed for"):
 
-        def kill_part_way(summary):
-            if summary.generated >= 3:
+        def kill_part_way(client, body):
+            replies.append(reply := complete(client, body))
+            if len(replies) == 6:
                 monkeypatch.setattr(sending, "PATIENCE_SECONDS", 0.5)
                 process.kill()
+                process.wait()
+            return reply
 
-        project.job(model=model | {"requests_per_minute": 600}).run(None, watch=kill_part_way)
+        with patch.object(Client, "complete", kill_part_way):
+            project.job(model=model).run(None)
     with llama_server(gguf_file) as (_, model):
         summary = project.job(model=model).run(None)
     assert summary.ok == 16 and 3 <= summary.reused < 16

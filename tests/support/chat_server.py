@@ -38,6 +38,11 @@ def tokens(text):
     return re.findall(r" ?\w{1,8}|\s+|.", text, re.S)
 
 
+def text_of(message):
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "<image>") for part in content)
+
+
 def schema_of(body):
     return body.get("response_format", {}).get("json_schema", {}).get("schema")
 
@@ -115,7 +120,7 @@ class ChatServer(ThreadingHTTPServer):
 
     @property
     def asked(self):
-        return [body["messages"][-1]["content"] for body in self.bodies]
+        return [text_of(body["messages"][-1]) for body in self.bodies]
 
     def stop(self):
         self.shutdown()
@@ -152,11 +157,11 @@ class ChatServer(ThreadingHTTPServer):
                 self.in_flight -= 1
 
     def _complete(self, body):
-        turns = (f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in body["messages"])
+        turns = (f"<|im_start|>{each['role']}\n{text_of(each)}<|im_end|>\n" for each in body["messages"])
         if not isinstance(text := self.reply("".join(turns)), str):
             return text
         time.sleep(self.latency)
-        prompt = [token for each in body["messages"] for token in (each["role"], *tokens(each["content"]))]
+        prompt = [token for each in body["messages"] for token in (each["role"], *tokens(text_of(each)))]
         with self._lock:
             cached = max((common_length(prompt, each) for each in self._cached), default=0)
             self._cached = [*self._cached[-63:], prompt]
