@@ -12,7 +12,7 @@ from batchgen.engine.models.shard import Shard, WeightAndBias, mlp_units
 from batchgen.engine.models.weights import Weights
 from batchgen.errors import JobError
 
-OTHER_MODALITIES = ("vision_tower", "visual", "multi_modal_projector")
+OTHER_MODALITIES = ("vision_tower", "visual", "multi_modal_projector", "vision_model", "connector")
 
 
 @dataclass(frozen=True)

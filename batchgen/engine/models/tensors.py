@@ -13,7 +13,7 @@ from batchgen.errors import JobError
 
 PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
-_WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|transformer)\.)+")
+_WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|text_model|transformer)\.)+")
 
 
 def short_name(name: str) -> str:
