@@ -1,9 +1,11 @@
 """Where speculation's guesses come from."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from collections.abc import Sequence as SequenceOf
 from dataclasses import replace
+
+import numpy as np
 
 from batchgen.engine.core import Engine
 from batchgen.engine.sequence import Sequence
@@ -81,5 +83,6 @@ class ModelDrafter:
         """Its engine forgets by itself."""
 
 
-def _as_text(tokens: Iterable[int]) -> str:
-    return "".join(map(chr, tokens))
+def _as_text(tokens: SequenceOf[int]) -> str:
+    """A picture's tokens, which are beyond Unicode, all become the character before `_END`."""
+    return np.minimum(np.array(tokens, "<u4"), ord(_END) - 1).tobytes().decode("utf-32-le", "surrogatepass")

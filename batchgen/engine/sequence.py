@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchgen.engine.pages import Page
+from batchgen.engine.pictures import FIRST_PICTURE_TOKEN
 from batchgen.engine.request import Completion, Decision, Request, Sampling
 
 # Up to this many allowed tokens are listed by id, and only their rows of the output head are multiplied.
@@ -108,7 +109,7 @@ class Sequence:
         digest = hashlib.blake2b(
             f"{sampling.seed}/{sampling.sample}/{sampling.attempt}/".encode(), digest_size=8
         )
-        digest.update(np.array(self.tokens, "<u4").tobytes())
+        digest.update(np.minimum(np.array(self.tokens, "<u4"), FIRST_PICTURE_TOKEN).tobytes())
         return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
 
     def _append_forced(self, tokens: list[int]) -> None:
