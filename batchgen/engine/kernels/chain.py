@@ -43,6 +43,7 @@ class LayerChain:
         self._norms = _table(AddRmsNorm, norms)
         self._products = _table(Product, [[matrix.arguments() for matrix in link.matrices] for link in links])
         self._attentions = _table(Attend, [[link.attention.arguments()] for link in links])
+        self._windowed = np.array([link.attention.heads.window is not None for link in links])
         ropes = np.array([link.rope or "" for link in links])
         self._rotated = {name: ropes == name for name in set(ropes) - {""}}
         self._widths = [width, *(int(self._products["columns"][:, n].max()) for n in (0, 2))]
@@ -77,6 +78,9 @@ class LayerChain:
         attentions["queries"] = address(queries, torch.int32)
         for name in _INDICES:
             attentions[name] = address(getattr(batch, name), torch.int32)
+        if len(batch.window_owners):
+            attentions["owners"][self._windowed] = address(batch.window_owners, torch.int32)
+            attentions["copies"][self._windowed] = address(batch.window_copies, torch.int32)
         for name, layers in self._rotated.items():
             attentions["rotation"][layers] = address(rotations[name], torch.float32)
             attentions["rotary_dim"][layers] = rotations[name].shape[1]

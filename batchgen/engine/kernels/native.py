@@ -126,6 +126,7 @@ class NativeAttention:
         self._attend = kernels.library.function("attention", kernels.operands)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
+        batch = batch.for_layer(self.heads.window)
         out = qkv.new_empty(queries.shape[0], self.heads.query * self.heads.dim)
         call = self.arguments()
         call.qkv, call.out = address(qkv, self.keys.dtype), out.data_ptr()
