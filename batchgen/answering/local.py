@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from batchgen.answering.answerer import Answered, Prompt, windows
 from batchgen.answering.confidence import field_confidences
+from batchgen.answering.pictures import picture_failure, with_pictures
 from batchgen.engine.request import Completion, Request, Sampling
 from batchgen.grammar import AnswerGuide
 from batchgen.model.language_model import local
@@ -92,7 +93,7 @@ class LocalAnswerer:
                 return
             prompt, tokens = self._backlog.popleft()
             request, guide = engine_request(prompt, tokens)
-            self._engine.submit(request)
+            self._engine.submit(request := with_pictures(self._engine, prompt, request))
             self._requests[request] = prompt, guide
 
     def _finish(self, completion: Completion) -> Answered:
@@ -103,6 +104,8 @@ class LocalAnswerer:
         usage.forced_tokens += completion.num_forced
         if completion.error:  # the machine's limit and not the row's fault, so the next run tries again
             return Answered(prompt, StoredAnswer.failure(prompt.key, completion.error, transient=True))
+        if failure := picture_failure(prompt, completion.request):
+            return Answered(prompt, failure)
         usage.generated += 1
         usage.shared_tokens += completion.num_shared
         usage.prompt_tokens += prompt_tokens

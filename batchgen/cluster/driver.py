@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from batchgen.cluster.pool import Member, WorkerPool
 from batchgen.cluster.queue import WorkQueue
 from batchgen.cluster.setup import WorkerSetup
 from batchgen.cluster.units import Item
-from batchgen.errors import BatchgenError
+from batchgen.errors import BadPicture, BatchgenError
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
 
@@ -123,7 +124,8 @@ class Driver:
             tokens = min(tokens, PARCEL_BYTES // member.loaded.cache_bytes_per_token)
         if not (items := self.queue.take(member.number, tokens)):
             return False
-        lane, order = self._lanes[member], _Order(Unit([_sent(item.prompt) for item in items]))
+        files: dict[str, bytes] = {}
+        lane, order = self._lanes[member], _Order(Unit([_sent(item.prompt, files) for item in items]))
         questions = {item.prompt.question for item in items}
         self._pool.send_questions(member, questions)
         free = [each for each in self._pool.ready(prefill=True) if each.calls < CALLS_AHEAD]
@@ -218,7 +220,12 @@ class Driver:
         self._finished.append(Answered(item.prompt, answer))
 
 
-def _sent(prompt: Prompt) -> SentPrompt:
+def _sent(prompt: Prompt, files: dict[str, bytes]) -> SentPrompt:
+    """`files` are the pictures of its unit so far, so that each is read and sent once."""
+    digests = {picture.digest for picture in prompt.question.pictures(prompt.text)}
+    for digest in digests - files.keys():
+        with suppress(BadPicture):  # the worker finds it missing, and fails the row
+            files[digest] = prompt.question.shelf.read(digest)
     fingerprint = prompt.question.fingerprint
     return SentPrompt(
         prompt.key,
@@ -229,4 +236,5 @@ def _sent(prompt: Prompt) -> SentPrompt:
         prompt.wants_odds,
         prompt.rejection,
         prompt.cells,
+        {digest: files[digest] for digest in digests if digest in files} or None,
     )

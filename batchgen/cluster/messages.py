@@ -1,6 +1,6 @@
 """What the driver and its workers say to each other, and the means by which they say it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ class SentPrompt(NamedTuple):
     wants_odds: bool
     rejection: Rejection | None
     cells: str = ""
+    pictures: Mapping[str, bytes] | None = None  # their files, by digest
 
 
 class Reply(NamedTuple):

@@ -16,6 +16,7 @@ from batchgen.job.spec import Job
 from batchgen.model.language_model import LanguageModel, find_model
 from batchgen.model.stamps import ModelChanged
 from batchgen.prompts.chat import Preamble
+from batchgen.prompts.shelves import MemoryShelf, Shelf
 from batchgen.questions.priors import Priors
 from batchgen.questions.question import Question
 from batchgen.version import __version__
@@ -36,9 +37,11 @@ class PortableQuestion:
         options = {name: getattr(question.spec, name) for name in QuestionSpec.model_fields.keys() - _WORDING}
         return cls(question.format.form, options, question.preamble, question.priors, question.fingerprint)
 
-    def build(self, model: LanguageModel, precision: Precision) -> Question:
+    def build(self, model: LanguageModel, precision: Precision, shelf: Shelf | None = None) -> Question:
         answer_format, spec = load_format(**self.form, base=Path()), QuestionSpec(**self.options)
-        question = Question(model, precision, answer_format, spec, self.preamble, self.priors)
+        question = Question(
+            model, precision, answer_format, spec, self.preamble, self.priors, shelf=shelf or MemoryShelf()
+        )
         if question.fingerprint != self.fingerprint:
             raise JobError(
                 "a worker would ask another question than the driver planned. "

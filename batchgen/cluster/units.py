@@ -7,8 +7,10 @@ from itertools import accumulate
 
 from batchgen.answering.answerer import Prompt
 from batchgen.engine.pages import common_text_length
+from batchgen.prompts.pictures import pictures_in
 
 BYTES_PER_TOKEN = 4
+_PICTURE_TOKENS = 1024  # it also keeps a unit to a few files
 _GROUP_PREFIXES = 4  # a group is huge, and may be cut, once it costs this many times its prefix
 _TRIFLE = 8  # tokens
 
@@ -30,7 +32,9 @@ def measure(prompt: Prompt, previous: str) -> Item:
     text, question = prompt.text.encode(), prompt.question
     shared = common_text_length(previous.encode(), text)
     answer = (question.max_tokens + question.spec.thinking) // 4  # answers seldom come near their budget
-    return Item(prompt, shared // BYTES_PER_TOKEN, 1 + (len(text) - shared) // BYTES_PER_TOKEN + answer)
+    seen = len(pictures_in(text[:shared].decode(errors="ignore"))) if question.preamble.pictures else 0
+    own = (len(text) - shared) // BYTES_PER_TOKEN + _PICTURE_TOKENS * (len(pictures_in(prompt.text)) - seen)
+    return Item(prompt, shared // BYTES_PER_TOKEN + _PICTURE_TOKENS * seen, 1 + own + answer)
 
 
 def cheapest_cut(items: Sequence[Item], low: int, high: int, ideal: int) -> int:

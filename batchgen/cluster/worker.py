@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from batchgen.answering.answerer import Prompt
 from batchgen.answering.local import LocalAnswerer, tokenize
+from batchgen.answering.pictures import picture_problem, placed
 from batchgen.cluster.folders import Arrival, Folder
 from batchgen.cluster.messages import Loaded, Reply, Report, SentPrompt, Unit
 from batchgen.cluster.setup import PortableQuestion, WorkerSetup
 from batchgen.engine.resources import free_memory
+from batchgen.prompts.shelves import MemoryShelf
 from batchgen.questions.question import Question
 from batchgen.summary import Usage
 
@@ -48,6 +50,7 @@ class Worker:
         self._usage = Usage()
         self._questions: dict[bytes, Question] = {}
         self._parcels: dict[bytes, _Parcel] = {}  # by the key of each row that has yet to get its pages
+        self._shelf = MemoryShelf()  # each row's pictures, for as long as it has the row
         self._pages = 0  # sent or received
         self._handoff: Handoff | None = None
 
@@ -73,7 +76,7 @@ class Worker:
 
         with self._reporting() as report:
             model, precision, settings = setup.find_model(), setup.model.precision, setup.settings
-            self._build = lambda question: question.build(model, precision)
+            self._build = lambda question: question.build(model, precision, self._shelf)
             changes: dict[str, object] = {"speculate": setup.here(settings.speculate)}
             if memory_share and settings.kv_cache is None:
                 changes["kv_cache"] = int(free_memory() * CACHE_SHARE_OF_FREE_MEMORY * memory_share)
@@ -105,26 +108,37 @@ class Worker:
                 if time.monotonic() - start > (SHORTEST_CALL_SECONDS if short else CALL_SECONDS):
                     break
             report.waiting, report.unopened = answerer.waiting, len(set(self._parcels.values()))
+        for key in (*report.recalled, *(reply.answer.key for reply in report.answers)):
+            self._shelf.release(key)
         return report
 
     def prefill(self, rows: Sequence[SentPrompt], previous: SentPrompt | None) -> Report:
         """Computes the rows' pages for a worker that was last given `previous`, and so has its pages."""
         assert self._handoff
         with self._reporting() as report:
-            prompts = [tokens for _, tokens in tokenize(self._prompts(rows))]
+            prompts = self._tokens(rows)
             earlier = [previous] if previous and previous.question in self._questions else []
-            known = [tokens for _, tokens in tokenize(self._prompts(earlier))]
+            known = self._tokens(earlier)
             before = self._engine.totals.computed_tokens
             pages = self._handoff.compute(prompts, known[0] if known else [])
+            pages = {index: each for index, each in pages.items() if not picture_problem(prompts[index])}
+            for row in (*rows, *earlier):
+                self._shelf.release(row.key)
             self._usage.computed_tokens += self._engine.totals.computed_tokens - before
             self._pages += sum(each.count for each in pages.values())
             report.parcel = self._put({rows[index].key: each for index, each in pages.items()})
         return report
 
+    def _tokens(self, rows: Sequence[SentPrompt]) -> list[Sequence[int]]:
+        return [placed(self._engine, *entry) for entry in tokenize(self._prompts(rows))]
+
     def _prompts(self, rows: Sequence[SentPrompt]) -> list[Prompt]:
+        for row in rows:
+            if row.pictures:
+                self._shelf.hold(row.key, row.pictures)
         return [
             Prompt(key, self._questions[question], text, sample, 1, attempt, wants_odds, rejection, (), cells)
-            for key, question, text, sample, attempt, wants_odds, rejection, cells in rows
+            for key, question, text, sample, attempt, wants_odds, rejection, cells, _ in rows
         ]
 
     def _admit(self, prompt: Prompt, tokens: Sequence[int]) -> bool:
@@ -133,6 +147,7 @@ class Worker:
             if parcel.pages is None:  # without them, the engine computes the prompts itself
                 parcel.pages = self._get(parcel.name) or {}
             if pages := parcel.pages.get(prompt.key):
+                tokens = placed(self._engine, prompt, tokens)
                 if not self._handoff.has_room(tokens):
                     return False
                 if self._handoff.adopt(tokens, pages):

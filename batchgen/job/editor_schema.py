@@ -14,7 +14,8 @@ Schema = dict[str, Any]
 
 _QUESTION = {
     "prompt": "A Jinja template. Its variables are the columns, row['any name'], params.X and schema. "
-    "{{ fields(a, b) }} gives labelled columns in the order that shares most.",
+    "{{ fields(a, b) }} gives labelled columns in the order that shares most, and {{ image(photo) }} "
+    "shows a picture.",
     "schema": "The answer's JSON Schema: inline, a .json or .yaml file, or module:Name for a Python type.",
     "choices": "In place of `schema`: the labels to choose from, or the `column` that lists each row's own.",
     "regex": "In place of `schema`: a regular expression that the answer matches.",

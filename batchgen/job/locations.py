@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
+from batchgen.errors import JobError
 from batchgen.io.specs import InputSpec, OutputSpec
 from batchgen.job.spec import Job
 from batchgen.prompts.template import render_params
@@ -50,6 +53,24 @@ def _filled(job: Job, key: str, spec: Spec) -> Spec:
 
 def labels_input(job: Job, spec: InputSpec) -> InputSpec:
     return _filled(job, "labels", spec)
+
+
+def picture_folders(job: Job) -> list[Path]:
+    """The job's folder, and its input's: for a glob, the part before the first wildcard."""
+    try:
+        spec = job.input and _filled(job, "input", job.input)
+    except JobError:  # a SQL function reads no input, and so may lack its parameters
+        spec = None
+    written = spec and (spec.path or spec.database)
+    if not written or "://" in written:
+        return [job.base]
+    place = job.base / Path(written).expanduser()
+    if not place.exists():
+        fixed = takewhile(
+            lambda part: not re.search(r"[*?\[]", part), Path(written).expanduser().parent.parts
+        )
+        return [job.base, job.base.joinpath(*fixed)]
+    return [job.base, place if place.is_dir() else place.parent]
 
 
 def state_folder(job: Job) -> Path | None:

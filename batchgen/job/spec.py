@@ -18,6 +18,7 @@ from pydantic import (
 from batchgen.engine.settings import EngineSettings
 from batchgen.errors import JobError
 from batchgen.io.specs import InputSpec, OutputSpec
+from batchgen.job.pictures import picture_conflict
 from batchgen.job.problems import explain
 from batchgen.job.sections import (
     NO_MODEL,
@@ -33,6 +34,7 @@ from batchgen.job.sections import (
     path_as_text,
 )
 from batchgen.job.servers import server_conflict
+from batchgen.prompts.template import calls_image
 from batchgen.text.yamlfile import Location, YamlFile
 
 INHERITED = ("max_tokens", "thinking", "temperature", "top_p", "top_k", "seed", "confidence", "calibrate")
@@ -130,6 +132,10 @@ class Job(QuestionSpec):
         return self.cascade is not None and self.cascade.teacher == "labels"
 
     @property
+    def shows_pictures(self) -> bool:
+        return any(calls_image(spec.prompt) for spec in (self, *(self.questions or {}).values()))
+
+    @property
     def asked(self) -> Mapping[str | None, QuestionSpec]:
         """Each question by name, with the job's budgets and sampling where it sets none of its own."""
         if not self.questions:
@@ -185,7 +191,7 @@ class Job(QuestionSpec):
             raise self.error(("output", "mode"), problem)
 
     def _check_combinations(self) -> None:
-        if conflict := server_conflict(self):
+        if conflict := server_conflict(self) or picture_conflict(self):
             raise self.error(*conflict)
         if self.split:
             self._check_split(self.split)

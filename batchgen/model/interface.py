@@ -48,6 +48,9 @@ class Model(Protocol):
 
     def framing(self, chat: bool, thinking: int) -> Framing: ...
 
+    def picture_identity(self) -> str:
+        """What a key has of the way in which it is shown pictures. Raises JobError if it cannot see them."""
+
     def usual_budget(self, form: AnswerFormat) -> int:
         """For a job that gives no `max_tokens`."""
 

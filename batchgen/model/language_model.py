@@ -4,15 +4,17 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property, lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from batchgen.engine.models.architecture import read_config
 from batchgen.engine.models.config import AdapterSource, ModelConfig, ModelSource
 from batchgen.engine.models.refusals import refuse_unmergeable
+from batchgen.engine.pictures import FIRST_PICTURE_TOKEN
 from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, Constraint, Thinking, Vocabulary
 from batchgen.grammar.decoding.constraint import usual_budget
@@ -29,8 +31,10 @@ from batchgen.model.interface import Model
 from batchgen.model.stamps import Stamps
 from batchgen.model.tekken import tekken_settings
 from batchgen.model.tokenizer_files import tokenizer_definition
+from batchgen.model.vision import Tiling
 from batchgen.prompts.chat import after_answer
 from batchgen.prompts.framing import Framing, chat_framing, plain_framing
+from batchgen.prompts.picture_encoder import PictureTokenizer, with_picture_parts
 from batchgen.prompts.tokenizer import PromptTokenizer
 
 
@@ -91,13 +95,31 @@ class LanguageModel:
         return self.vocabulary
 
     def decode(self, tokens: Sequence[int]) -> str:
+        text = b""
+        for is_picture, run in groupby(tokens, lambda token: token >= FIRST_PICTURE_TOKEN):
+            own = list(run)
+            text += b"[%d picture tokens]" % len(own) if is_picture else self.vocabulary.decode(own)
         # The vocabulary marks a control token with a byte that UTF-8 never has.
-        return self.vocabulary.decode(tokens).replace(b"\xff", b"").decode(errors="replace")
+        return text.replace(b"\xff", b"").decode(errors="replace")
 
     def framing(self, chat: bool, thinking: int) -> Framing:
-        if chat and self.chat_template:
-            return chat_framing(self.tokenizer, self.chat_template, self.special_tokens, thinking, self.today)
-        return plain_framing(self.tokenizer, verbatim=not chat)
+        if not (chat and self.chat_template):
+            return plain_framing(self.tokenizer, verbatim=not chat)
+        framing = chat_framing(self.tokenizer, self.chat_template, self.special_tokens, thinking, self.today)
+        return replace(framing, layout=with_picture_parts(framing.layout)) if self.config.vision else framing
+
+    def picture_identity(self) -> str:
+        return self.tiling.identity
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        if self.config.vision is None:
+            raise JobError(
+                f"the prompt has `image()`, and {self.name} (`{self.config.model_type}`) reads only text on "
+                "batchgen's engine. Use a SmolVLM, such as HuggingFaceTB/SmolVLM-256M-Instruct, or any model "
+                "that sees pictures through `model.server`."
+            )
+        return Tiling(self.checkpoint, self.config.vision)
 
     def usual_budget(self, form: AnswerFormat) -> int:
         return usual_budget(form, self.vocabulary)
@@ -127,7 +149,10 @@ class LanguageModel:
         definition = tokenizer_definition(
             self._texts, self.identity, trust_remote_code=self.trust_remote_code
         )
-        return PromptTokenizer(definition, self.chat_template or "")
+        template = self.chat_template or ""
+        if vision := self.config.vision:
+            return PictureTokenizer(definition, template, self.tiling.around_tiles, vision.tile_tokens)
+        return PromptTokenizer(definition, template)
 
     @cached_property
     def end_tokens(self) -> list[int]:

@@ -46,6 +46,10 @@ class ServedModel:
     def framing(self, chat: bool, thinking: int) -> Framing:
         return Framing(_by_role, (), None, _by_role)
 
+    def picture_identity(self) -> str:
+        """Only the server can say whether its model sees them."""
+        return ""
+
     def usual_budget(self, form: AnswerFormat) -> int:
         fewest = min(rough_count(each.text) for each in form.shortest)
         return max(form.usual_tokens, 2 * fewest) + _SPACING_TOKENS

@@ -29,6 +29,7 @@ from batchgen.pipeline.progress import Progress
 from batchgen.pipeline.state import State
 from batchgen.pipeline.tables import JobTables, Tables, WholeTable
 from batchgen.prompts.ordering import MOST_CELLS
+from batchgen.prompts.shelves import FolderShelf
 from batchgen.questions.binding import advice, bind, runs_user_code
 from batchgen.questions.field_orders import FieldOrders
 from batchgen.questions.first_rows import check_first_rows
@@ -55,7 +56,8 @@ class Workspace:
     @cached_property
     def prompters(self) -> list[Prompter]:
         table = self.tables.source.schema
-        prompters = bind(self.job, self.state.model, self.tables.formats, table, self._orders)
+        shelf = FolderShelf(self.state.scratch / "pictures")
+        prompters = bind(self.job, self.state.model, self.tables.formats, table, self._orders, shelf)
         return with_labels(
             self.job, prompters, table, WholeTable(self.tables), self.state.scratch, self.state.embedder
         )
@@ -86,6 +88,8 @@ class Workspace:
         source, forms = self.tables.stamp(), self.tables.formats.values()
         if runs_user_code(self.job, self.tables.formats):
             return None  # the user's code may have changed, or whatever it reads
+        if self.job.shows_pictures:
+            return None  # a file that a cell names may have changed
         formats = [(each.fingerprint, each.describe(), str(each.fields)) for each in forms]
         parts = [
             __version__,

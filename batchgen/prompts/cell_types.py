@@ -25,13 +25,16 @@ class Unshown:
     """Stands for such a cell. A template may still test it, and ask for its length."""
 
     reason: str
-    size: int = 1
+    data: bytes = b""  # for `image()`
 
     def __len__(self) -> int:
-        return self.size
+        return len(self.data) or 1
 
     def _refuse(self, *_: object) -> NoReturn:
         raise CannotShow(self.reason)
+
+    def __repr__(self) -> str:
+        return f"Unshown(reason={self.reason!r}, size={len(self)})"
 
     __str__ = __getitem__ = __add__ = __radd__ = _refuse
 

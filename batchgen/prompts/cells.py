@@ -115,10 +115,10 @@ def _read_bytes(data: bytes, column: str | None) -> str | Unshown:
     if column is None:
         return repr(data)
     reason = (
-        f"{f'`{column}`' if column else 'a value'} holds bytes that are not UTF-8 text. A picture cannot go "
-        "into the text of a prompt, and `image()` is not supported yet. Leave it out, or convert it to text"
+        f"{f'`{column}`' if column else 'a value'} holds bytes that are not UTF-8 text. If it is a "
+        f"picture, show it with {{{{ image({column if column.isidentifier() else 'COLUMN'}) }}}}"
     )
-    return Unshown(reason, len(data))
+    return Unshown(reason, data)
 
 
 def printed(value: object) -> str:

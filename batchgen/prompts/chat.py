@@ -36,6 +36,7 @@ class Preamble:
     conversation: bool = False
     row_examples: bool = False  # the turns are a row's own examples and then the row, with no system message
     continues: bool = True  # whether the model goes on with a conversation's last turn, if that is its own
+    pictures: bool = False  # whether the examples and a row's text may show any
 
     def messages(self) -> list[Message]:
         turns = [("system", self.system)] if self.system else []
@@ -92,7 +93,8 @@ class ChatTemplate:
         if self._has_system_role or len(messages) < 2 or messages[0]["role"] != "system":
             return messages
         system, first, *rest = messages
-        return [{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        between = "\n\n" if isinstance(first["content"], str) else [{"type": "text", "text": "\n\n"}]
+        return [{**first, "content": system["content"] + between + first["content"]}, *rest]
 
     def _shows(self, messages: Sequence[Message]) -> bool:
         try:
@@ -112,7 +114,12 @@ def after_answer(source: str, special_tokens: Mapping[str, str]) -> str:
 
 
 def _in_parts(messages: Sequence[Message]) -> list[Message]:
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return [
+        {**each, "content": [{"type": "text", "text": each["content"]}]}
+        if isinstance(each["content"], str)
+        else each
+        for each in messages
+    ]
 
 
 @lru_cache(maxsize=4)

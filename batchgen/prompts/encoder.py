@@ -18,6 +18,9 @@ class Encoder(Protocol):
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
 
+    def encode_own(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each prompt's tokens after `shared`."""
+
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
         """The prompt, then an answer that the model gave to it, and the user's reply to that."""
 
@@ -61,8 +64,11 @@ class TurnEncoder:
         self._frame = lambda text: before + tidy(text) + after
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self.shared + ids for ids in self.encode_own(texts)]
+
+    def encode_own(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode([self._frame(self._tokenizer.shield(text)) for text in texts])
-        return [self.shared + ids if self.shared else self._led(ids) for ids in encoded]
+        return encoded if self.shared else [self._led(ids) for ids in encoded]
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
         turns = _messages(self._tokenizer, [("user", text), ("assistant", answer), ("user", reply)])
@@ -93,6 +99,8 @@ class ConversationEncoder:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._leading + ids for ids in self._tokenizer.encode([self._frame(text) for text in texts])]
+
+    encode_own = encode
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
         turns = json.loads(text)

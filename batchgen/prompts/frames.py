@@ -1,5 +1,6 @@
 """Turns a table in memory into Arrow, whichever library it comes from. Imports none of them."""
 
+import io
 import json
 import logging
 import sys
@@ -7,8 +8,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from importlib import import_module
 from itertools import compress
-from os import PathLike
+from os import PathLike, fspath
 from typing import Any
 
 import duckdb
@@ -126,12 +128,28 @@ def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
         raise TypeError(f"`{name}` should be a list of values, with one for each row")
     are_objects = getattr(values, "dtype", object) == np.dtype(object)
     cells = list(values) if are_objects else values
+    if are_objects and _holds_files(cells):
+        cells = list(map(_as_file, cells))
     with suppress(*_UNREADABLE):
         array = pa.array(cells, from_pandas=True)
         if not (are_objects and _were_coerced(cells, array)):
             return array
     log.warning("The values of `%s` fit no single Arrow type, so they are read as text.", name)
     return pa.array(map(_text, cells), pa.string())
+
+
+def _holds_files(cells: list[Any]) -> bool:
+    first = next((cell for cell in cells if cell is not None and not isinstance(cell, float)), None)
+    return isinstance(first, PathLike) or _is(first, "PIL.Image", "Image")
+
+
+def _as_file(cell: Any) -> Any:
+    """A path as text, and one of Pillow's pictures as the bytes of a file that loses nothing."""
+    if not _is(cell, "PIL.Image", "Image"):
+        return fspath(cell) if isinstance(cell, PathLike) else cell
+    file, upright = io.BytesIO(), import_module("PIL.ImageOps").exif_transpose(cell)
+    upright.save(file, "PNG" if cell.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF")
+    return file.getvalue()
 
 
 def _were_coerced(cells: Iterable[Any], array: pa.Array) -> bool:

@@ -14,6 +14,8 @@ from batchgen.errors import JobError
 from batchgen.io.columns import match_name
 from batchgen.prompts.cells import NULL, for_template, printed, to_json
 from batchgen.prompts.ordering import Part
+from batchgen.prompts.picture_calls import FILTER, ImageCalls
+from batchgen.prompts.picture_cells import PictureReader, Shown
 from batchgen.text.suggestions import suggest
 
 # From the lines of one `fields()`, as written, to their labels in the order to show them.
@@ -21,8 +23,16 @@ Arrange = Callable[[Sequence[Part]], Sequence[str]]
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    def __init__(self) -> None:
-        super().__init__(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=printed)
+    def __init__(self, pictures: PictureReader | None = None) -> None:
+        super().__init__(undefined=jinja2.StrictUndefined, keep_trailing_newline=True, finalize=_printed)
+
+        @jinja2.pass_context  # so that Jinja never reads a picture while it compiles
+        def image(_: object, cell: object, column: str, size: object = None) -> Shown:
+            if pictures is None:
+                raise JobError("`image()` cannot be used here.")
+            return pictures(str(cell) if isinstance(cell, jinja2.Undefined) else cell, column, size)
+
+        self.filters[FILTER] = image
         self.filters |= {"tojson": to_json, "default": _default, "d": _default}
         self.tests["none"] = lambda value: value is None or value is NULL
 
@@ -33,6 +43,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         return NULL if obj is NULL else super().getitem(obj, argument)
+
+
+def _printed(value: object) -> str:
+    return value.markers if isinstance(value, Shown) else printed(value)
 
 
 def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
@@ -51,10 +65,12 @@ class RowTemplate:
         answer_schema: object,
         mark: Callable[[str], str],
         arrange: Arrange,
+        pictures: PictureReader | None = None,
     ) -> None:
         """`mark` is applied to the template's own text, as opposed to what its variables bring in."""
-        environment = _Environment()
+        environment = _Environment(pictures)
         tree = _parse(environment, source)
+        images = ImageCalls(tree).found
         calls = _FieldsCalls()
         calls.visit(tree)
         names = _variables(tree)
@@ -92,6 +108,10 @@ class RowTemplate:
         outputs = [node for output in tree.find_all(nodes.Output) for node in output.nodes]
         self.printed = tuple(dict.fromkeys(column for node in outputs for column in self._columns_in(node)))
         """The columns, in the order in which they reach the prompt."""
+        self.shows_pictures = bool(images)
+        loops = [loop.iter for loop in tree.find_all(nodes.For) if _has_image(loop)]
+        self.pictured = {column for node in (*images, *loops) for column in self._columns_in(node)}
+        """The columns that hold or name its pictures."""
         last = max(
             (n for n, node in enumerate(outputs) if not isinstance(node, nodes.TemplateData)), default=-1
         )
@@ -186,10 +206,24 @@ def render_params(source: str, params: Mapping[str, Any]) -> str:
 def template_variables(source: str) -> list[str]:
     """The columns that a template asks for by name, for a caller that has no table to match them with."""
     tree = _parse(_Environment(), source)
+    ImageCalls(tree)
     names, keys = _variables(tree), _keys_of(tree, "row")[0]
     used = dict.fromkeys(node.name for node in tree.find_all(nodes.Name) if node.name in names)
     special = {"params", "schema", *(["row"] if keys else [])}
     return list(dict.fromkeys([*(name for name in used if name not in special), *keys]))
+
+
+def calls_image(source: str | None) -> bool:
+    if not source or "image" not in source:
+        return False
+    try:
+        return bool(ImageCalls(_parse(_Environment(), source)).found)
+    except JobError:  # binding the template reports it, with its place
+        return False
+
+
+def _has_image(node: nodes.Node) -> bool:
+    return any(each.name == FILTER for each in node.find_all(nodes.Filter))
 
 
 def find_column(table: pa.Schema, name: str) -> str:

@@ -10,10 +10,13 @@ from batchgen.errors import JobError
 from batchgen.grammar import AnswerFormat, load_format
 from batchgen.io.columns import match_name
 from batchgen.io.sources.source import has_unreadable
+from batchgen.job.locations import picture_folders
 from batchgen.job.sections import QuestionSpec
 from batchgen.job.spec import Job
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
+from batchgen.prompts.picture_cells import PictureReader
+from batchgen.prompts.shelves import MemoryShelf, Shelf
 from batchgen.prompts.template import Arrange, RowTemplate, find_column, template_variables
 from batchgen.questions.checks import load_check
 from batchgen.questions.drawn import Drawn
@@ -42,14 +45,23 @@ def runs_user_code(job: Job, formats: Formats) -> bool:
 
 
 def bind(
-    job: Job, model: Model, formats: Formats, table: pa.Schema, arrange: Arrange | None = None
+    job: Job,
+    model: Model,
+    formats: Formats,
+    table: pa.Schema,
+    arrange: Arrange | None = None,
+    shelf: Shelf | None = None,
 ) -> list[Prompter]:
     """Without `arrange`, each `fields()` has the order in the job's state, or else the written one."""
     arrange = arrange or (lambda parts: FieldOrders.stored(job)(parts))
     with job.blame("model"):
         model.load_tokenizer()  # so that a fault in it is not blamed on a question
+        if job.shows_pictures:
+            model.picture_identity()
+    pictures = PictureReader(picture_folders(job) if job.shows_pictures else (), shelf or MemoryShelf())
     return [
-        _prompter(job, model, table, name, spec, formats[name], arrange) for name, spec in job.asked.items()
+        _prompter(job, model, table, name, spec, formats[name], arrange, pictures)
+        for name, spec in job.asked.items()
     ]
 
 
@@ -60,6 +72,7 @@ def bind_wording(
     answer_format: AnswerFormat,
     mark: Callable[[str], str],
     arrange: Arrange,
+    pictures: PictureReader | None = None,
 ) -> Wording:
     """`mark` is applied to the templates' own text."""
 
@@ -67,7 +80,7 @@ def bind_wording(
         if source is None:
             return None
         with job.blame(*location, "prompt"):
-            return RowTemplate(source, table, job.params, schema, mark, arrange)
+            return RowTemplate(source, table, job.params, schema, mark, arrange, pictures)
 
     with job.blame("messages"):
         messages = find_column(table, job.messages) if job.messages else None
@@ -126,17 +139,21 @@ def _prompter(
     spec: QuestionSpec,
     answer_format: AnswerFormat,
     arrange: Arrange,
+    pictures: PictureReader,
 ) -> Prompter:
-    wording = bind_wording(job, table, name, answer_format, model.tokenizer.mark, arrange)
+    wording = bind_wording(job, table, name, answer_format, model.tokenizer.mark, arrange, pictures)
     system = job.system or (model.tokenizer.shield(_description(job, answer_format)) if name is None else "")
     examples = tuple(_example(job, model, wording, answer_format, n) for n in range(len(job.examples)))
     nearest = bool(job.labels and job.labels.nearest)
-    preamble = Preamble(system, examples, job.chat, job.messages is not None or nearest, nearest)
+    conversation = job.messages is not None or nearest
+    preamble = Preamble(system, examples, job.chat, conversation, nearest, pictures=wording.shows_pictures)
     with job.blame(*_place(name), "check"):
         check = load_check(spec.check, answer_format, job.base)
     if job.split and job.split.merge:  # the merge chooses by it
         spec = spec.model_copy(update={"confidence": True})
-    question = Question(model, job.model.precision, answer_format, spec, preamble, check=check)
+    question = Question(
+        model, job.model.precision, answer_format, spec, preamble, check=check, shelf=pictures.shelf
+    )
     try:
         with job.blame(*_place(name), "max_tokens" if spec.max_tokens else next(iter(spec.forms), "model")):
             compiled = question.compile()

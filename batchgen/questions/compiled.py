@@ -5,6 +5,7 @@ from batchgen.grammar import AnswerFormat, Constraint
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
 from batchgen.prompts.encoder import ConversationEncoder, Encoder, TurnEncoder
+from batchgen.prompts.picture_encoder import PictureEncoder
 
 
 class CompiledQuestion:
@@ -16,6 +17,9 @@ class CompiledQuestion:
         kind = ConversationEncoder if preamble.conversation else TurnEncoder
         self.encoder: Encoder = kind(tokenizer, layout, preamble.messages(), framing.leading)
         self.shared = self.encoder.shared  # the tokens that every prompt starts with
+        if preamble.pictures:
+            whole = ConversationEncoder(tokenizer, layout, preamble.messages(), framing.leading)
+            self.encoder = PictureEncoder(whole, conversation=preamble.conversation)
         if preamble.row_examples:
             first, second = self.encoder.encode(['[["user", "a"]]', '[["user", "1"]]'])
             self.shared = first[: max(0, common_length(first, second) - 1)]

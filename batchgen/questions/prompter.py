@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from batchgen.errors import BadPicture, BatchgenError
 from batchgen.io.sources.source import UNREADABLE
 from batchgen.prompts.messages import read_turns
 from batchgen.prompts.template import RowTemplate
@@ -43,6 +44,10 @@ class Wording:
         """Those that the job's own words use."""
         used = [column for template in self.templates for column in template.columns]
         return tuple(dict.fromkeys([self.messages, *used] if self.messages else used))
+
+    @property
+    def shows_pictures(self) -> bool:
+        return any(template.shows_pictures for template in self.templates)
 
     def skipped(self, row: Row, *, empty_too: bool) -> Unfit | None:
         if self.printed and all(row[column] is None for column in self.printed):
@@ -147,7 +152,13 @@ class Prompter:
             if self.truncate:
                 return self._shortened(row) or fitted
             advice = "Set `on_overflow: truncate` to shorten it, or `split` to ask it in pieces"
+            if wording.shows_pictures:
+                advice += ". A picture takes fewer tokens with a `size`, as in image(photo, size=512)"
             return Unfit("too long", f"{fitted.reason}. {advice}", fitted.evidence)
+        except BadPicture as problem:
+            return Unfit("failed", str(problem), str(problem))
+        except BatchgenError:  # such as a full disk, which is no fault of the row's
+            raise
         except Exception as error:  # a template runs the user's expressions on the row's values
             reason = unrenderable(error)
             return Unfit("failed", reason, f"{reason} {[row[column] for column in wording.columns]!r}")
@@ -169,10 +180,11 @@ class Prompter:
 
     def _shortened(self, row: Row) -> Fitted | None:
         wording, drawn = self.wording, self.wording.drawn
-        cells = {column: row[column] for column in wording.printed if not (drawn and column == drawn.listed)}
+        whole = {drawn and drawn.listed, *(column for each in wording.templates for column in each.pictured)}
+        cells = {column: row[column] for column in wording.printed if column not in whole}
 
         def fit(cut: Row) -> Fitted | Unfit:
-            return self._fit(drawn.shortened(row, cut) if drawn else cut)
+            return self._fit(drawn.shortened(row, cut) if drawn else {**row, **cut})
 
         return shorten(cells, wording.messages, fit, self.question.compiled.prompt_limit)
 

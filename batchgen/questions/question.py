@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from batchgen.engine.request import Sampling
@@ -11,6 +11,8 @@ from batchgen.grammar import AnswerFormat
 from batchgen.job.sections import QuestionSpec
 from batchgen.model.interface import Model
 from batchgen.prompts.chat import Preamble
+from batchgen.prompts.pictures import Picture, pictures_in
+from batchgen.prompts.shelves import MemoryShelf, Shelf
 from batchgen.questions.checks import Check
 from batchgen.questions.compiled import CompiledQuestion
 from batchgen.questions.priors import Priors
@@ -28,6 +30,7 @@ class Question:
     preamble: Preamble
     priors: Priors | None = None
     check: Check | None = None
+    shelf: Shelf = field(default_factory=MemoryShelf)  # has the files of the pictures in its prompts
 
     @cached_property
     def compiled(self) -> CompiledQuestion:
@@ -54,6 +57,7 @@ class Question:
             [self.format.fingerprint, self.max_tokens, spec.thinking],
             [spec.confidence, spec.calibrate],
             [float(sampling.temperature), float(sampling.top_p), sampling.top_k, sampling.seed],
+            *([self.model.picture_identity()] if preamble.pictures else []),
         ]
         plain = hashlib.sha256(json.dumps(decisive).encode()).digest()
         if self.priors is None:
@@ -70,6 +74,16 @@ class Question:
 
     def with_priors(self, priors: Priors) -> "Question":
         return replace(self, priors=priors)
+
+    def pictures(self, text: str) -> list[Picture]:
+        """All that the prompt with this text shows, in order."""
+        if not self.preamble.pictures:
+            return []
+        return [
+            each
+            for turn in (*(asked for asked, _ in self.preamble.examples), text)
+            for each in pictures_in(turn)
+        ]
 
     def key(self, text: str, sample: int = 0) -> bytes:
         """The answer's name in the store. Greedy samples are all alike, so they share one."""

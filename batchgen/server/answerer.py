@@ -100,8 +100,10 @@ class ServerAnswerer:
         return replace(prompt, rejection=rejection) if rejection and prompt.attempt else prompt
 
     def _finish(self, prompt: Prompt, outcome: Replied | Unanswered) -> Answered:
-        if isinstance(outcome, Unanswered):  # another server, or this one later, may answer it
-            return Answered(prompt, StoredAnswer.failure(prompt.key, outcome.reason, transient=True))
+        if isinstance(outcome, Unanswered):
+            return Answered(
+                prompt, StoredAnswer.failure(prompt.key, outcome.reason, transient=outcome.transient)
+            )
         question, reply = prompt.question, outcome.reply
         prompt_tokens, output_tokens = reply.prompt_tokens or 0, reply.output_tokens or 0
         summary = self._summary

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Prompt
-from batchgen.errors import BatchgenError, JobError, Unfinished
+from batchgen.errors import BadPicture, BatchgenError, JobError, Unfinished
 from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
 from batchgen.server.client import Client, ServerReply
@@ -12,11 +12,11 @@ from batchgen.server.constraints import RequestForm
 from batchgen.server.cuts import CutDetector
 from batchgen.server.failures import Refused, TooLong
 from batchgen.server.pacing import Pacer
-from batchgen.server.requests import Body, Dialect, messages_of
+from batchgen.server.pictures import with_words
+from batchgen.server.requests import Body, Dialect, control_message, messages_of, without_row
 from batchgen.server.sending import BreaksServer, Sender, prompt_tokens
 
 MOST_BREAKING = 16  # prompts in a row. So many say more about the server than about themselves
-_CONTROL = {"role": "user", "content": "Reply with an empty JSON object."}
 _SHORTEN = "Give the server a longer context, or set `model.context_length` and `on_overflow: truncate`"
 
 
@@ -31,6 +31,7 @@ class Unanswered:
     """The server answers other prompts, but not this one."""
 
     reason: str
+    transient: bool = True  # whether another server, or this one later, may answer it
 
 
 class Asker:
@@ -46,6 +47,12 @@ class Asker:
 
     def ask(self, client: Client, prompt: Prompt) -> Replied | Unanswered:
         """Raises `Stopped`, or a `BatchgenError` that ends the run."""
+        try:
+            return self._ask(client, prompt)
+        except BadPicture as problem:
+            return Unanswered(f"the picture {problem}", problem.transient)
+
+    def _ask(self, client: Client, prompt: Prompt) -> Replied | Unanswered:
         try:
             reply, constraint, body = self._negotiate(client, prompt, messages_of(prompt))
         except TooLong as refusal:
@@ -68,7 +75,7 @@ class Asker:
         while True:
             body = dialect.body(prompt, messages, left[0])
             general = dialect.body(prompt, messages, left[-1]) if left[0].per_row else body
-            control = dialect.with_budget(general | {"messages": [_CONTROL]}, 16)
+            control = dialect.with_budget(general | {"messages": [control_message(prompt)]}, 16)
             try:
                 reply = self._sender.send(client, body, control)
             except (TooLong, BreaksServer):
@@ -97,10 +104,12 @@ class Asker:
         is_long = isinstance(refusal, TooLong)
         try:
             if not (is_long and self._pacer.has_succeeded):
-                self._negotiate(client, prompt, [*prompt.question.preamble.messages(), _CONTROL])
+                self._negotiate(client, prompt, without_row(prompt))
         except Refused as general:
             kind = BatchgenError if self._pacer.has_succeeded else JobError
             advice = " Lower `max_tokens`, or shorten `system` and `examples`." * isinstance(general, TooLong)
+            if not advice and prompt.question.pictures(prompt.text):
+                advice = " The prompt has `image()`, so check that this model sees pictures."
             raise kind(
                 f"The server at {server} refuses this job's requests for `{self._spec.name}`, whatever the "
                 f"row: {general}.{advice}"
@@ -112,7 +121,7 @@ class Asker:
     def _longer(self, client: Client, body: Body) -> Callable[[], int | None]:
         def count() -> int | None:
             *earlier, last = body["messages"]
-            messages = [*earlier, {**last, "content": last["content"] + CutDetector.ADDED_WORDS}]
+            messages = [*earlier, with_words(last, CutDetector.ADDED_WORDS)]
             try:
                 longer = self._dialect.with_budget(body | {"messages": messages}, 1)
                 return self._sender.send(client, longer).prompt_tokens

@@ -14,25 +14,47 @@ from batchgen.answering.local import RETRY_TEMPERATURE
 from batchgen.grammar import AnswerFormat
 from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
+from batchgen.questions.question import Question
 from batchgen.server.constraints import RequestForm, constraints, of_row
 from batchgen.server.failures import Refused
+from batchgen.server.pictures import with_blank_picture, with_parts
 
 log = logging.getLogger(__name__)
 
 Body = dict[str, Any]
 
+_CONTROL = {"role": "user", "content": "Reply with an empty JSON object."}
 _WRAPPER_TOKENS = 8
 _TOP_TOKENS = 20  # OpenAI's and vLLM's limit
 _DISPENSABLE = re.compile(r"\b(top_logprobs|logprobs|temperature|seed)\b")
 
 
 def messages_of(prompt: Prompt) -> list[Message]:
-    preamble = prompt.question.preamble
+    """Raises BadPicture."""
+    question, preamble = prompt.question, prompt.question.preamble
     turns = json.loads(prompt.text) if preamble.conversation else [("user", prompt.text)]
-    if prompt.rejection:
-        turns += [("assistant", prompt.rejection.answer), ("user", prompt.rejection.reply)]
     own: list[Message] = [{"role": role, "content": content} for role, content in turns]
-    return own if own[0]["role"] == "system" else preamble.messages() + own
+    messages = _shown(question, own if own[0]["role"] == "system" else preamble.messages() + own)
+    if rejection := prompt.rejection:
+        messages += [
+            {"role": "assistant", "content": rejection.answer},
+            {"role": "user", "content": rejection.reply},
+        ]
+    return messages
+
+
+def control_message(prompt: Prompt) -> Message:
+    """What any working server answers. It has a picture if the prompt does, as a model may see none."""
+    return with_blank_picture(_CONTROL) if prompt.question.pictures(prompt.text) else _CONTROL
+
+
+def without_row(prompt: Prompt) -> list[Message]:
+    """Raises BadPicture."""
+    return [*_shown(prompt.question, prompt.question.preamble.messages()), control_message(prompt)]
+
+
+def _shown(question: Question, messages: list[Message]) -> list[Message]:
+    return [with_parts(each, question.shelf) for each in messages] if question.preamble.pictures else messages
 
 
 def own_choices(prompt: Prompt) -> Sequence[str]:

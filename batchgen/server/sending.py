@@ -20,6 +20,7 @@ from batchgen.server.failures import (
     Unreachable,
 )
 from batchgen.server.pacing import Pacer
+from batchgen.server.pictures import content_tokens
 from batchgen.server.requests import Body
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class BreaksServer(Refused):
 
 def prompt_tokens(body: Body) -> int:
     """An estimate."""
-    return sum(rough_count(message["content"]) + _TURN_TOKENS for message in body["messages"])
+    return sum(content_tokens(message["content"]) + _TURN_TOKENS for message in body["messages"])
 
 
 class Sender:

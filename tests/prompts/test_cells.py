@@ -125,7 +125,7 @@ def test_raw_numbers_are_never_shown_for_a_value(monkeypatch):
     ],
 )
 def test_bytes_that_are_not_text_reach_a_prompt_in_no_way(data, template):
-    with pytest.raises(CannotShow, match=r"`v` holds bytes.*`image\(\)` is not supported yet"):
+    with pytest.raises(CannotShow, match=r"`v` holds bytes.*image\(v\)"):
         shown([data], f"{{{{ {template} }}}}")
 
 
@@ -139,7 +139,7 @@ def test_what_lies_beside_such_bytes_can_be_printed():
 def test_a_column_of_pictures_is_refused_before_any_work(project, type_):
     project.job(prompt="What is {{ photo }}?").rows(photo=pa.array([None, PNG], type_))
     for attempt in (project.run, lambda: batchgen.plan(project.file)):
-        with pytest.raises(JobError, match=r"prompt: in row 2, `photo` holds bytes.*picture.*image\(\)"):
+        with pytest.raises(JobError, match=r"prompt: in row 2, `photo` holds bytes.*picture.*image\(photo\)"):
             attempt()
     assert project.engine.starts == 0
 
@@ -147,7 +147,7 @@ def test_a_column_of_pictures_is_refused_before_any_work(project, type_):
 def test_a_later_one_fails_its_row_alone(project, monkeypatch):
     monkeypatch.setattr(first_rows, "FIRST_ROWS", 1)
     project.rows(text=[b"words", PNG]).run()
-    assert project.column("said") == ["words", None] and "image()" in project.column("_error")[1]
+    assert project.column("said") == ["words", None] and "image(text)" in project.column("_error")[1]
     with duckdb.connect() as con:
         batchgen.register(con, "f", project.file)
         [(error,)] = con.execute("SELECT f(?)._error", [PNG]).fetchall()

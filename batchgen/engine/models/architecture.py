@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.engine.models.config import ModelConfig
-from batchgen.engine.models.families import decoder_config, yarn_gain
+from batchgen.engine.models.families import SMOLVLM, SMOLVLM_TEXT, decoder_config, vision_config, yarn_gain
 from batchgen.engine.models.quantized.settings import read_quantization, without_quantization
 from batchgen.engine.models.refusals import refuse_non_generative
 from batchgen.errors import JobError
 
 # Multimodal checkpoints whose text model is a fused family's, unchanged.
 _WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral", "qwen3_5": "qwen3_5_text"}
+_WRAPPERS |= dict.fromkeys(SMOLVLM, "llama")
 
 
 def read_config(
@@ -32,6 +33,10 @@ def read_config(
         text = _text_side(raw)
         stored_dtype = text.get("dtype") or text.get("torch_dtype") or "float32"
         config = None if _has_own_class(raw) else decoder_config(text, stored_dtype)
+        if config and (vision := vision_config(raw)):
+            config = replace(
+                config, vision=vision, num_parameters=config.num_parameters + vision.num_parameters
+            )
     except KeyError as error:
         raise JobError(f"the model's config.json has no {error}.") from error
     except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
@@ -47,7 +52,8 @@ def _text_side(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     if raw["model_type"] not in _WRAPPERS:
         return raw
     outer = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if raw.get(key)}
-    return {"model_type": _WRAPPERS[raw["model_type"]], **raw["text_config"], **outer}
+    defaults = SMOLVLM_TEXT if raw["model_type"] in SMOLVLM else {}
+    return {"model_type": _WRAPPERS[raw["model_type"]], **defaults, **raw["text_config"], **outer}
 
 
 def _has_own_class(raw: Mapping[str, Any]) -> bool:

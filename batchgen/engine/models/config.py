@@ -9,6 +9,33 @@ from batchgen.engine.models.quantized.settings import Quantization
 
 
 @dataclass(frozen=True)
+class VisionConfig:
+    """The shape of a vision tower, which reads a picture as square tiles."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    tile_edge: int  # in pixels
+    patch_size: int
+    merge: int  # a token stands for a square of patches with this edge
+    norm_epsilon: float
+
+    @property
+    def side(self) -> int:
+        """Of a tile, in patches."""
+        return self.tile_edge // self.patch_size
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.side // self.merge) ** 2
+
+    @property
+    def num_parameters(self) -> int:
+        return self.num_layers * self.hidden_size * (4 * self.hidden_size + 2 * self.intermediate_size)
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """What is known of every model, whichever path runs it."""
 
@@ -18,6 +45,7 @@ class ModelConfig:
     num_parameters: int
     stored_dtype: str
     quantization: Quantization | None = field(default=None, kw_only=True)
+    vision: VisionConfig | None = field(default=None, kw_only=True)  # set if it can be shown pictures
 
 
 @dataclass(frozen=True)

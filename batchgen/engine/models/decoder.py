@@ -1,6 +1,6 @@
 """The fused decoder, over a flat batch of tokens. Its config says which family it is.
 
-`forward` never reads a tensor on the host, so that it can be captured in a CUDA graph.
+`forward` never reads a tensor on the host, so that it can be captured in a CUDA graph. Only pictures do.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from batchgen.engine.models.delta import DeltaMixer
 from batchgen.engine.models.layers import Attention, LayerLoader
 from batchgen.engine.models.rotary import rotation_table
 from batchgen.engine.models.shard import WHOLE, Shard
+from batchgen.engine.models.vision import PictureEmbeddings, VisionTower
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.pages import PAGE_SIZE
 
@@ -28,6 +29,7 @@ class DecoderCache:
     recurrences: dict[int, Recurrence]
     rotations: dict[str, Tensor]  # for each of the config's ropes, at every position that the pages can hold
     chain: LayerChain | None  # runs the first layers
+    pictures: PictureEmbeddings | None = None
 
 
 class Decoder:
@@ -43,18 +45,26 @@ class Decoder:
         self._layers = [loader.layer(number) for number in range(config.num_layers)]
         self._final_norm = loader.norm("norm", config.hidden_size)
         self._rope_divisors = loader.rope_divisors()
+        sees = config.vision if shard.size == 1 else None
+        self._tower = VisionTower(sees, config.hidden_size, weights, kernels) if sees else None
         loader.refuse_leftovers()
         mixers = [(number, layer.mixer) for number, layer in enumerate(self._layers)]
         self._heads = {number: mixer.heads for number, mixer in mixers if isinstance(mixer, Attention)}
+        self.attention_layers = list(self._heads.values())
         self._rules = {number: mixer.rule for number, mixer in mixers if isinstance(mixer, DeltaMixer)}
         self.cache_bytes_per_token = sum(
             x.cache_bytes_per_token(kernels.operands) for x in self._heads.values()
         )
         self.state_bytes = sum(rule.state_bytes for rule in self._rules.values())
 
-    def new_cache(self, num_pages: int, num_states: int = 0) -> DecoderCache:
+    def new_cache(self, num_pages: int, num_states: int = 0, window_pages: int = 0) -> DecoderCache:
         positions, device = min(self.config.context_length, num_pages * PAGE_SIZE), self.kernels.device
-        attention = {n: self.kernels.attention(heads, num_pages) for n, heads in self._heads.items()}
+        attention = {
+            number: self.kernels.attention(
+                heads, window_pages if heads.window and window_pages else num_pages
+            )
+            for number, heads in self._heads.items()
+        }
         return DecoderCache(
             attention,
             {number: self.kernels.recurrence(rule, num_states) for number, rule in self._rules.items()},
@@ -63,6 +73,7 @@ class Decoder:
                 for name, rope in self.config.ropes.items()
             },
             self._chain(attention),
+            PictureEmbeddings(self._tower) if self._tower else None,
         )
 
     def _chain(self, attention: dict[int, PagedAttention]) -> LayerChain | None:
@@ -85,7 +96,10 @@ class Decoder:
         batch = batch.to(kernels.device)
         rotations = {name: table[batch.positions] for name, table in cache.rotations.items()}
         queries = torch.arange(len(batch.tokens), dtype=torch.int32, device=kernels.device)
-        x = self._embedding[batch.tokens].to(kernels.dtype)  # [T, H]
+        if cache.pictures:
+            x = cache.pictures.embed(batch.tokens, self._embedding, kernels.dtype)
+        else:
+            x = self._embedding[batch.tokens].to(kernels.dtype)  # [T, H]
         if config.embedding_scale != 1:
             x *= config.embedding_scale
         residual = torch.zeros_like(x, dtype=torch.float32)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from batchgen.engine.models.config import DecoderConfig, DeltaConfig, LayerConfig
+from batchgen.engine.models.config import DecoderConfig, DeltaConfig, LayerConfig, VisionConfig
 
 Raw = Mapping[str, Any]
 
@@ -100,6 +100,26 @@ _GEMMA3 = _GEMMA | {
 }
 _gemma = Family(slides=_all_but_every_nth, output_norms=True, norm_offset=1.0, scaled_embeddings=True)
 
+SMOLVLM = ("idefics3", "smolvlm")
+# Their config.json leaves out whatever equals the defaults of transformers.
+SMOLVLM_TEXT = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+_SMOLVLM_TOWER: dict[str, Any] = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(_MISTRAL, slides=_always),
@@ -187,6 +207,24 @@ def delta_config(raw: Raw) -> DeltaConfig:
         taps=raw["linear_conv_kernel_dim"],
         norm_epsilon=raw["rms_norm_eps"],
     )
+
+
+def vision_config(given: Raw) -> VisionConfig | None:
+    """From the whole config.json. None unless it has SmolVLM's tower."""
+    raw = _SMOLVLM_TOWER | (given.get("vision_config") or {}) if given["model_type"] in SMOLVLM else None
+    if raw is None or ACTIVATIONS.get(raw["hidden_act"]) != "gelu_tanh":
+        return None
+    config = VisionConfig(
+        hidden_size=raw["hidden_size"],
+        intermediate_size=raw["intermediate_size"],
+        num_layers=raw["num_hidden_layers"],
+        num_heads=raw["num_attention_heads"],
+        tile_edge=raw["image_size"],
+        patch_size=raw["patch_size"],
+        merge=given.get("scale_factor", 2),
+        norm_epsilon=raw["layer_norm_eps"],
+    )
+    return None if config.tile_edge % (config.patch_size * config.merge) else config
 
 
 def _count_parameters(config: DecoderConfig) -> int:

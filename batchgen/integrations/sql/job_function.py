@@ -19,6 +19,7 @@ from batchgen.learning.embedder import Embedder
 from batchgen.learning.labels import with_labels
 from batchgen.pipeline.answer_columns import AnswerColumns, first_clash
 from batchgen.pipeline.piece_answers import PieceAnswers
+from batchgen.prompts.shelves import MemoryShelf
 from batchgen.questions.binding import advice, bind, load_formats, runs_user_code
 from batchgen.questions.prompter import Prompter
 from batchgen.splitting.splitter import Splitter
@@ -49,7 +50,8 @@ class JobFunction:
         self.lookup = AnswerLookup(job, threads, checked=runs_user_code(job, formats))
         # An argument's type is known only when a query runs, and the templates take any.
         table = pa.schema([(argument, pa.string()) for argument in self.arguments])
-        prompters = bind(job, self.lookup.model, formats, table)
+        self._shelf = MemoryShelf()
+        prompters = bind(job, self.lookup.model, formats, table, shelf=self._shelf)
         if job.labels:
             self._scratch = tempfile.TemporaryDirectory(
                 prefix="batchgen-"
@@ -72,6 +74,10 @@ class JobFunction:
             log.warning("%s: %s", name, note)
 
     def __call__(self, *columns: pa.ChunkedArray) -> pa.Array:
+        with self._shelf.for_now():
+            return self._answer(columns)
+
+    def _answer(self, columns: Sequence[pa.ChunkedArray]) -> pa.Array:
         rows = [dict(zip(self.arguments, cells, strict=True)) for cells in read_rows(columns)]
         labels: list[str | None] = []
         prompters = self._for_types(tuple(in_utc(column.type) for column in columns))

@@ -42,7 +42,7 @@ def wasted_sharing(work: Workspace, rows: int, prompts: int, unique_tokens: int)
         return sum(map(len, work.state.model.tokenizer.encode(texts)))
 
     for name, template in _leading_templates(work.prompters):
-        if len(columns := template.printed) > 1:
+        if len(columns := template.printed) > 1 and not template.shows_pictures:
             sharing = Sharing(work.tables.source, [Part(column, (column,)) for column in columns], count)
             best = sharing.best()
             saved = round(sharing.saved(best) - sharing.saved(tuple(range(len(columns)))))

@@ -14,6 +14,7 @@ from batchgen.pipeline.answerers import check_answerer, on_this_machine
 from batchgen.pipeline.by_student import StudentRun
 from batchgen.pipeline.planner import Planner
 from batchgen.pipeline.workspace import Workspace, inspect_workspace
+from batchgen.prompts.pictures import labelled
 from batchgen.questions.prompter import Prompter
 from batchgen.store.worksheet import Worksheet
 from batchgen.summary import Result
@@ -214,6 +215,8 @@ def _in_tokens(groups: list[Group], prompter: Prompter) -> list[PrefixGroup]:
         # A larger group may share the first few letters, so the shown text goes back to its line's start.
         line = group.prefix.rfind("\n", 0, group.inherited) + 1
         text = group.prefix[line if group.inherited - line < _SHOWN_CHARACTERS // 2 else group.inherited :]
-        shown = " ".join(tokenizer.shield(text[: 4 * _SHOWN_CHARACTERS]).split())[:_SHOWN_CHARACTERS]
+        shown = " ".join(tokenizer.shield(labelled(text)[: 4 * _SHOWN_CHARACTERS]).split())[
+            :_SHOWN_CHARACTERS
+        ]
         found.append(PrefixGroup(group.prompts, len(whole) - common_length(whole, before), shown))
     return sorted(found, key=lambda group: (1 - group.prompts) * group.tokens)

@@ -154,6 +154,8 @@ def _splits(work: Workspace, options: TuningOptions, seed: int) -> list[Split]:
     if local(work.state.model).config.quantization:
         problem = "a quantized checkpoint or GGUF file cannot be trained. Name its unquantized release."
         raise work.job.error(("model",), problem)
+    if work.job.shows_pictures:
+        raise work.job.error(("prompt",), "has `image()`, and only prompts of text can be tuned on.")
     job, prompters = work.job, work.prompters
     if any(each.question.compiled.constraint.thinking for each in prompters):
         raise job.error(("thinking",), "cannot be tuned, since labels hold no reasoning. Remove it.")
