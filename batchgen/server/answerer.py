@@ -14,9 +14,9 @@ from batchgen.questions.checks import Rejection
 from batchgen.server.asking import Replied, Unanswered
 from batchgen.server.client import UNREADABLE, ServerReply
 from batchgen.server.confidence import field_confidences
+from batchgen.server.loop import SendingLoop
 from batchgen.server.reading import read_answer
 from batchgen.server.requests import Dialect, own_choices
-from batchgen.server.threads import SendingThreads
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
 from batchgen.text.amounts import show_amount
@@ -24,7 +24,7 @@ from batchgen.text.amounts import show_amount
 log = logging.getLogger(__name__)
 
 _STEP_SECONDS = 0.1
-_GATHER_SECONDS = 0.01  # so that a step brings several answers, and leaves the interpreter to the threads
+_GATHER_SECONDS = 0.01  # so that a step brings several answers, and leaves the interpreter to the loop
 _LAST_ANSWERS_SECONDS = 5.0  # how long a failure waits for the requests in flight, which are paid for
 _LEAST_WAITING = 256
 _SPOILT = {
@@ -39,7 +39,7 @@ class ServerAnswerer:
         self._summary = summary
         self._on_started = on_started
         self._dialect = Dialect(spec)
-        self._threads: SendingThreads | None = None
+        self._sending: SendingLoop | None = None
         self._held = 0
         self._spent = 0.0  # as far as the summary has it
         self._give_up_at: float | None = None
@@ -48,48 +48,48 @@ class ServerAnswerer:
 
     @property
     def hungry(self) -> bool:
-        return not self._threads or self._threads.waiting < max(_LEAST_WAITING, 2 * self._spec.concurrency)
+        return not self._sending or self._sending.waiting < max(_LEAST_WAITING, 2 * self._spec.concurrency)
 
     @property
     def busy(self) -> bool:
         return self._held > 0
 
     def submit(self, prompts: Sequence[Prompt]) -> None:
-        if prompts and self._threads is None:
+        if prompts and self._sending is None:
             self._spent = self._summary.cost or 0.0
-            self._threads = SendingThreads(self._spec, self._dialect, self._spent)
+            self._sending = SendingLoop(self._spec, self._dialect, self._spent)
             self._summary.kernels = "server"
             self._on_started()
-        if self._threads:
+        if self._sending:
             self._held += len(prompts)
-            self._threads.add(list(map(self._with_reason, prompts)))
+            self._sending.add(list(map(self._with_reason, prompts)))
 
     def step(self) -> list[Answered]:
-        if (threads := self._threads) is None or not self._held:
+        if (sending := self._sending) is None or not self._held:
             return []
         time.sleep(_GATHER_SECONDS)
-        have_stopped = threads.have_stopped  # before their last outcomes are taken
-        outcomes = threads.outcomes(_STEP_SECONDS)
+        has_stopped = sending.has_stopped  # before their last outcomes are taken
+        outcomes = sending.outcomes(_STEP_SECONDS)
         self._held -= len(outcomes)
         if self._spec.price:
-            spent = threads.pacer.spent
+            spent = sending.pacer.spent
             self._summary.cost, self._spent = (self._summary.cost or 0.0) + spent - self._spent, spent
         if not outcomes:
-            self._raise_if_over(threads, have_stopped)
+            self._raise_if_over(sending, has_stopped)
         return [self._finish(*outcome) for outcome in outcomes]
 
     def cancel(self) -> None:
-        if self._threads:
-            self._threads.stop()
-        self._threads, self._held, self._give_up_at = None, 0, None
+        if self._sending:
+            self._sending.close()
+        self._sending, self._held, self._give_up_at = None, 0, None
         self._invalid.clear()
 
-    def _raise_if_over(self, threads: SendingThreads, have_stopped: bool) -> None:
-        if threads.failure:
+    def _raise_if_over(self, sending: SendingLoop, has_stopped: bool) -> None:
+        if sending.failure:
             self._give_up_at = self._give_up_at or time.monotonic() + _LAST_ANSWERS_SECONDS
-            if have_stopped or time.monotonic() > self._give_up_at:
-                raise threads.failure
-        elif have_stopped:
+            if has_stopped or time.monotonic() > self._give_up_at:
+                raise sending.failure
+        elif has_stopped:
             raise Unfinished(
                 f"The run has cost {show_amount(self._spent)}, which reaches its limit. "
                 "Finished answers are saved: run again to go on."

@@ -1,13 +1,14 @@
-"""Gets one prompt's reply, in the tightest form that the server takes. It runs on a thread that sends."""
+"""Gets one prompt's reply, in the tightest form that the server takes. It runs on the loop that sends."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from batchgen.answering.answerer import Prompt
 from batchgen.errors import BadPicture, BatchgenError, JobError, Unfinished
 from batchgen.job.sections import ModelSpec
 from batchgen.prompts.chat import Message
-from batchgen.server.client import Client, ServerReply
+from batchgen.server.client import ServerReply
 from batchgen.server.constraints import RequestForm
 from batchgen.server.cuts import CutDetector
 from batchgen.server.failures import Refused, TooLong
@@ -35,39 +36,39 @@ class Unanswered:
 
 
 class Asker:
-    """The threads that send share one, and each brings its own client."""
+    """The tasks that send share one."""
 
-    def __init__(self, spec: ModelSpec, dialect: Dialect, pacer: Pacer) -> None:
+    def __init__(self, spec: ModelSpec, dialect: Dialect, pacer: Pacer, sender: Sender) -> None:
         self._spec = spec
         self._dialect = dialect
         self._pacer = pacer
-        self._sender = Sender(spec, pacer)
+        self._sender = sender
         self._cuts = CutDetector()
         self._breaking = 0
 
-    def ask(self, client: Client, prompt: Prompt) -> Replied | Unanswered:
+    async def ask(self, prompt: Prompt) -> Replied | Unanswered:
         """Raises `Stopped`, or a `BatchgenError` that ends the run."""
         try:
-            return self._ask(client, prompt)
+            return await self._ask(prompt)
         except BadPicture as problem:
             return Unanswered(f"the picture {problem}", problem.transient)
 
-    def _ask(self, client: Client, prompt: Prompt) -> Replied | Unanswered:
+    async def _ask(self, prompt: Prompt) -> Replied | Unanswered:
         try:
-            reply, constraint, body = self._negotiate(client, prompt, messages_of(prompt))
+            reply, constraint, body = await self._negotiate(prompt, await _made(messages_of, prompt))
         except TooLong as refusal:
             if prompt.rejection:  # the reason may be all that did not fit
-                return self.ask(client, replace(prompt, rejection=None))
-            return self._unanswered(client, prompt, refusal)
+                return await self.ask(replace(prompt, rejection=None))
+            return await self._unanswered(prompt, refusal)
         except Refused as refusal:
-            return self._unanswered(client, prompt, refusal)
+            return await self._unanswered(prompt, refusal)
         self._breaking, estimate, counted = 0, prompt_tokens(body), reply.prompt_tokens
-        if counted and self._cuts.was_cut(counted, estimate, self._longer(client, body)):
+        if counted and await self._cuts.was_cut(counted, estimate, self._longer(body)):
             return Unanswered(f"the server cut the prompt to {counted:,} tokens, in silence. {_SHORTEN}")
         return Replied(replace(reply, prompt_tokens=counted or estimate), constraint)
 
-    def _negotiate(
-        self, client: Client, prompt: Prompt, messages: list[Message]
+    async def _negotiate(
+        self, prompt: Prompt, messages: list[Message]
     ) -> tuple[ServerReply, RequestForm, Body]:
         """A constraint is given up only when the same prompt is taken without it."""
         dialect, form = self._dialect, prompt.question.format
@@ -77,7 +78,7 @@ class Asker:
             general = dialect.body(prompt, messages, left[-1]) if left[0].per_row else body
             control = dialect.with_budget(general | {"messages": [control_message(prompt)]}, 16)
             try:
-                reply = self._sender.send(client, body, control)
+                reply = await self._sender.send(body, control)
             except (TooLong, BreaksServer):
                 raise
             except Refused as refusal:
@@ -90,7 +91,7 @@ class Asker:
                 dialect.keep(form, left[0], first_refusal)
                 return reply, left[0], body
 
-    def _unanswered(self, client: Client, prompt: Prompt, refusal: Refused) -> Unanswered:
+    async def _unanswered(self, prompt: Prompt, refusal: Refused) -> Unanswered:
         """The row gets an error only if the server takes the same request without the row's text."""
         server = self._spec.server
         if isinstance(refusal, BreaksServer):
@@ -104,7 +105,7 @@ class Asker:
         is_long = isinstance(refusal, TooLong)
         try:
             if not (is_long and self._pacer.has_succeeded):
-                self._negotiate(client, prompt, without_row(prompt))
+                await self._negotiate(prompt, await _made(without_row, prompt))
         except Refused as general:
             kind = BatchgenError if self._pacer.has_succeeded else JobError
             advice = " Lower `max_tokens`, or shorten `system` and `examples`." * isinstance(general, TooLong)
@@ -118,14 +119,21 @@ class Asker:
             return Unanswered(f"the prompt is too long for the server ({refusal}). {_SHORTEN}")
         return Unanswered(f"the server refuses this prompt ({refusal})")
 
-    def _longer(self, client: Client, body: Body) -> Callable[[], int | None]:
-        def count() -> int | None:
+    def _longer(self, body: Body) -> Callable[[], Awaitable[int | None]]:
+        async def count() -> int | None:
             *earlier, last = body["messages"]
             messages = [*earlier, with_words(last, CutDetector.ADDED_WORDS)]
             try:
                 longer = self._dialect.with_budget(body | {"messages": messages}, 1)
-                return self._sender.send(client, longer).prompt_tokens
+                return (await self._sender.send(longer)).prompt_tokens
             except Refused:  # so it is not a server that cuts
                 return None
 
         return count
+
+
+async def _made(messages: Callable[[Prompt], list[Message]], prompt: Prompt) -> list[Message]:
+    """Reading and decoding pictures would hold up the loop."""
+    return (
+        await asyncio.to_thread(messages, prompt) if prompt.question.preamble.pictures else messages(prompt)
+    )

@@ -1,5 +1,7 @@
-"""One connection to a chat endpoint, through the `openai` client. The key goes no further than this file."""
+"""A chat endpoint, through the `openai` client. The key goes no further than this file and its transport."""
 
+import asyncio
+import json
 import math
 import os
 import ssl
@@ -14,11 +16,19 @@ import openai
 from batchgen.errors import JobError
 from batchgen.job.sections import ModelSpec
 from batchgen.server.failures import Broken, Failure, NotFound, Strained, Unreachable, from_status
+from batchgen.server.transport import CONNECT_SECONDS, Transport
 from batchgen.version import __version__
 
-CONNECT_SECONDS = 4.0
 UNREADABLE = "unreadable"  # a finish reason of our own
 _UNPARSED = "Failed to parse input at pos"  # llama.cpp, about its model's output, such as broken UTF-8
+# Each that is left out is made afresh for every request. None of them reaches the transport.
+_OPTIONS: openai.RequestOptions = {
+    "headers": {},
+    "params": {},
+    "max_retries": 0,
+    "timeout": None,
+    "idempotency_key": "",
+}
 _MOST_SAID = 400
 _SHORTEST_SECRET = 16  # a shorter key may be an ordinary word, which an answer is free to contain
 
@@ -44,7 +54,7 @@ class ServerReply:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """What all the connections to a server share."""
+    """What the job and the environment say of a server."""
 
     url: str
     timeout: float
@@ -61,27 +71,38 @@ class Endpoint:
         return cls(str(spec.server), spec.timeout, key, httpx2.create_ssl_context())
 
 
+class _OpenAI(openai.AsyncOpenAI):
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        return {}  # the transport would drop them
+
+
 class Client:
     """Its requests raise only `Failure`, whose text never has the key."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._key = endpoint.key
-        http = httpx2.Client(verify=endpoint.tls, event_hooks={"request": [self._set_headers]})
-        self._client = openai.OpenAI(
-            base_url=endpoint.url,
-            api_key="unused",
-            timeout=httpx2.Timeout(endpoint.timeout, connect=CONNECT_SECONDS),
-            max_retries=0,
-            http_client=http,
-        )
+        headers = {
+            "User-Agent": f"batchgen/{__version__}",
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+        } | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+        http = Transport(endpoint.url, headers, endpoint.timeout, endpoint.tls)
+        self._client = _OpenAI(base_url=endpoint.url, api_key="unused", max_retries=0, http_client=http)
+        self._completions = f"{endpoint.url}/chat/completions"  # `openai` is slow to join them
 
-    def close(self) -> None:
-        self._client.close()
+    async def aclose(self) -> None:
+        await self._client.close()
 
-    def complete(self, body: Mapping[str, Any]) -> ServerReply:
+    async def complete(self, body: Mapping[str, Any]) -> ServerReply:
         try:
             # The typed methods would build and check models, at several times the cost of the request.
-            response = self._client.post("/chat/completions", body=body, cast_to=httpx2.Response)
+            response = await self._client.post(
+                self._completions,
+                content=json.dumps(body).encode(),
+                cast_to=httpx2.Response,
+                options=_OPTIONS,
+            )
         except openai.APIStatusError as error:
             if error.status_code == 500 and _UNPARSED in str(error.body):
                 return ServerReply("", UNREADABLE)
@@ -95,27 +116,14 @@ class Client:
         except (ValueError, LookupError, TypeError, AttributeError):
             raise Broken(f"a reply that is no chat completion: {self._said(response.text)}") from None
 
-    def model_names(self) -> list[str] | None:
+    async def model_names(self) -> list[str] | None:
         """None when the address lists none."""
-        with suppress(openai.OpenAIError, ValueError, LookupError, TypeError):
-            listed = self._client.get(
-                "/models", cast_to=httpx2.Response, options={"timeout": CONNECT_SECONDS}
+        with suppress(openai.OpenAIError, TimeoutError, ValueError, LookupError, TypeError):
+            listed = await asyncio.wait_for(
+                self._client.get("/models", cast_to=httpx2.Response), CONNECT_SECONDS
             )
             return [self._said(each["id"]) for each in listed.json()["data"] or ()]
         return None
-
-    def _set_headers(self, request: httpx2.Request) -> None:
-        """They replace the client's own, which it also takes from OPENAI_ORG_ID and other variables."""
-        headers = {
-            "Host": request.url.netloc.decode(),
-            "User-Agent": f"batchgen/{__version__}",
-            "Accept": "application/json",
-        }
-        if request.content:
-            headers |= {"Content-Type": "application/json", "Content-Length": str(len(request.content))}
-        request.headers = httpx2.Headers(
-            headers | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        )
 
     def _reply(self, body: Any) -> ServerReply:
         if body.get("error"):  # a gateway that had sent its status before the model failed
@@ -146,7 +154,7 @@ class Client:
 
     def _lost(self, error: BaseException) -> Failure:
         said = self._said(str(error) or type(error).__name__)
-        if isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
+        if isinstance(error, httpx2.ConnectError | httpx2.ProxyError):
             return Unreachable(said)
         if isinstance(error, httpx2.TimeoutException):
             return Strained("no answer within `model.timeout`")

@@ -1,10 +1,10 @@
 """Decides when each request may start: by the job's limits, and by how the server has been coping."""
 
+import asyncio
 import random
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from batchgen.job.sections import ModelSpec
@@ -26,7 +26,7 @@ class Turn:
 
 
 class Pacer:
-    """Shared by the threads that send. Requests are spread evenly, so no minute's limit is spent at once.
+    """Shared by the tasks that send. Requests are spread evenly, so no minute's limit is spent at once.
 
     The number in flight starts at `concurrency`, shrinks at each overload, and grows back by one for each
     round of successes.
@@ -41,9 +41,9 @@ class Pacer:
         self._overloads = 0
         self._failing_since: float | None = None
         self._requests_due = self._tokens_due = self._paused_until = 0.0
-        self._stopped = threading.Event()
-        self._line = threading.Lock()  # only its holder waits for a change, so a change wakes one thread
-        self._changed = threading.Condition()
+        self._stopped = asyncio.Event()
+        self._line = asyncio.Lock()  # only its holder waits for a change, so a change wakes one task
+        self._changed = asyncio.Event()
 
     @property
     def is_spent(self) -> bool:
@@ -56,40 +56,39 @@ class Pacer:
         return 0.0 if since is None else time.monotonic() - since
 
     def stop(self) -> None:
-        with self._changed:
-            self._stopped.set()
-            self._changed.notify()
+        self._stopped.set()
+        self._changed.set()
 
-    @contextmanager
-    def turn(self, tokens: int) -> Iterator[Turn]:
+    @asynccontextmanager
+    async def turn(self, tokens: int) -> AsyncIterator[Turn]:
         """Waits until a request may start. The block sends it, and raises its `Failure`."""
-        turn, overloads = Turn(tokens), self._enter(tokens)
+        turn, overloads = Turn(tokens), await self._enter(tokens)
         try:
             yield turn
         except Failure as failure:
-            with self._changed:
-                turn.tokens = 0
-                self._note_failure(failure, overloads)
+            turn.tokens = 0
+            self._note_failure(failure, overloads)
             raise
         else:
-            with self._changed:
-                grown = self._allowed + 1 / self._allowed if self.has_succeeded else self._spec.concurrency
-                self._allowed = min(grown, self._spec.concurrency)
-                self.has_succeeded, self._failing_since = True, None
+            grown = self._allowed + 1 / self._allowed if self.has_succeeded else self._spec.concurrency
+            self._allowed = min(grown, self._spec.concurrency)
+            self.has_succeeded, self._failing_since = True, None
         finally:
-            with self._changed:
-                self._in_flight -= 1
-                self.spent += turn.cost
-                self._tokens_due += _seconds(turn.tokens - tokens, self._spec.tokens_per_minute)
-                self._changed.notify()
+            self._in_flight -= 1
+            self.spent += turn.cost
+            self._tokens_due += _seconds(turn.tokens - tokens, self._spec.tokens_per_minute)
+            self._changed.set()
 
-    def back_off(self, failures: int) -> None:
+    async def back_off(self, failures: int) -> None:
         """Waits after a request's latest failure. The others go on."""
         longest = min(FIRST_WAIT_SECONDS * 2 ** min(failures - 1, 16), LONGEST_WAIT_SECONDS)
-        self._stopped.wait(random.uniform(longest / 2, longest))
+        await _wait(self._stopped, random.uniform(longest / 2, longest))
 
-    def _enter(self, tokens: int) -> int:
-        with self._line, self._changed:
+    async def _enter(self, tokens: int) -> int:
+        async with self._line:
+            # The last request leaves before this one is built. Else replies that came together would all wait
+            # for one another at each stage, and come together again.
+            await asyncio.sleep(0)
             while True:
                 if self._stopped.is_set() or self.is_spent:
                     raise SendingStopped
@@ -97,7 +96,8 @@ class Pacer:
                 early = max(self._requests_due, self._tokens_due, self._paused_until) - now
                 if early <= 0 and self._in_flight + 1 <= self._allowed:
                     break
-                self._changed.wait(min(early, 60) if early > 0 else None)
+                self._changed.clear()
+                await _wait(self._changed, min(early, 60) if early > 0 else None)
             self._in_flight += 1
             self._requests_due = now + _seconds(1, self._spec.requests_per_minute)
             self._tokens_due = now + _seconds(tokens, self._spec.tokens_per_minute)
@@ -112,6 +112,12 @@ class Pacer:
         if isinstance(failure, Overloaded | Strained) and overloads == self._overloads:
             self._overloads += 1
             self._allowed = max(1.0, min(self._allowed, self._in_flight) * _KEPT_AFTER_OVERLOAD)
+
+
+async def _wait(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def _seconds(amount: int, per_minute: int | None) -> float:

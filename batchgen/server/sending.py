@@ -44,15 +44,16 @@ def prompt_tokens(body: Body) -> int:
 
 
 class Sender:
-    """The threads that send share one, and each brings its own client."""
+    """The tasks that send share one."""
 
-    def __init__(self, spec: ModelSpec, pacer: Pacer) -> None:
+    def __init__(self, spec: ModelSpec, pacer: Pacer, client: Client) -> None:
         self._spec = spec
         self._pacer = pacer
+        self._client = client
         self._has_heard = False  # anything at all, from the address
         self._told_at = float("-inf")
 
-    def send(self, client: Client, body: Body, control: Body | None = None) -> ServerReply:
+    async def send(self, body: Body, control: Body | None = None) -> ServerReply:
         """Raises `Refused` for a fault of this request, and a `BatchgenError` for one that ends the run.
 
         `control` is a request that any working server answers. If this one fails before and after it,
@@ -61,40 +62,40 @@ class Sender:
         faults, server_works = 0, False
         for failures in count(1):
             try:
-                return self._once(client, body)
+                return await self._once(body)
             except (Broken, Overloaded, Unreachable) as failure:
                 if server_works and isinstance(failure, Broken):
                     raise BreaksServer(str(failure)) from None
                 faults += isinstance(failure, Broken)
                 suspect = faults >= MOST_FAULTS or self._pacer.failing_seconds > PATIENCE_SECONDS
-                server_works = bool(control and faults and suspect and self._answers(client, control))
+                server_works = bool(control and faults and suspect and await self._answers(control))
                 self._check_patience(failure)
-                self._pacer.back_off(failures)
+                await self._pacer.back_off(failures)
         raise AssertionError
 
-    def _answers(self, client: Client, body: Body) -> bool:
+    async def _answers(self, body: Body) -> bool:
         try:
-            self._once(client, body)
+            await self._once(body)
         except Failure:
             return False
         return True
 
-    def _once(self, client: Client, body: Body) -> ServerReply:
+    async def _once(self, body: Body) -> ServerReply:
         estimate = prompt_tokens(body)
         budget = body.get("max_tokens") or body["max_completion_tokens"]
-        with self._pacer.turn(estimate + budget) as turn:
+        async with self._pacer.turn(estimate + budget) as turn:
             try:
-                reply = client.complete(body)
+                reply = await self._client.complete(body)
             except Failure as failure:
                 self._has_heard |= not isinstance(failure, Unreachable)
-                self._stop_for(client, failure)
+                await self._stop_for(failure)
                 raise
             self._has_heard = True
             used = reply.prompt_tokens or estimate, reply.output_tokens or rough_count(reply.text)
             turn.tokens, turn.cost = sum(used), self._spec.price.of(*used) if self._spec.price else 0.0
         return replace(reply, output_tokens=used[1])
 
-    def _stop_for(self, client: Client, failure: Failure) -> None:
+    async def _stop_for(self, failure: Failure) -> None:
         """Raises when no request can succeed until somebody acts. Those that wait are never sent."""
         if not isinstance(failure, NoQuota | Denied | NotFound):
             return
@@ -108,7 +109,7 @@ class Sender:
             problem = f"refuses the key in {spec.api_key_env} ({failure}). Check it, and what it may use."
         elif isinstance(failure, Denied):
             problem = f"wants a key ({failure}). Put it in a variable, and name that in `model.api_key_env`."
-        elif (names := client.model_names()) is not None or spec.name in str(failure):
+        elif (names := await self._client.model_names()) is not None or spec.name in str(failure):
             known = f" It has {', '.join(names[:10])}{', ...' * (len(names) > 10)}." if names else ""
             problem = f"has no chat model `{spec.name}` ({failure}). Check `model.name`.{known}"
         else:

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from batchgen.server import pacing, threads
+from batchgen.server import loop, pacing
 from tests.support.chat_server import serving
 from tests.support.jobs import Project
 
@@ -10,7 +10,7 @@ from tests.support.jobs import Project
 @pytest.fixture(autouse=True)
 def first_prompt_alone(monkeypatch):
     """However long a busy machine takes over it."""
-    monkeypatch.setattr(threads, "_ALONE_SECONDS", 600)
+    monkeypatch.setattr(loop, "_ALONE_SECONDS", 600)
 
 
 @pytest.fixture

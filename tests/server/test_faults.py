@@ -1,5 +1,6 @@
 """A server that is slow, overloaded, down or wrongly named, and the limits that a job sets on it."""
 
+import asyncio
 import logging
 import random
 import signal
@@ -213,6 +214,42 @@ def test_a_redirect_is_not_followed(project, serve):
         with pytest.raises(JobError, match="a redirect"):
             project.run(None)
     assert not elsewhere.headers
+
+
+def test_the_environments_proxy_is_used_unless_the_host_is_exempt(project, serve, monkeypatch):
+    server = serve()
+    with serving() as proxy:
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"me:word@127.0.0.1:{proxy.server_port}")
+        assert project.run(None).ok == 3 and not server.headers
+        assert proxy.headers[0]["Host"] in server.url and "Proxy-Authorization" in proxy.headers[0]
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert project.run(None, fresh=True).ok == 3 == len(server.headers) == len(proxy.headers)
+
+
+def test_a_run_that_is_interrupted_drops_its_requests(project, serve):
+    hanging, released = threading.Event(), threading.Event()
+    server = serve(lambda prompt: (hanging.set(), released.wait(60), DROP)[-1])
+
+    def interrupt(summary):
+        if hanging.is_set():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        project.run(None, watch=interrupt)
+    [connection] = server.connections
+    connection.settimeout(30)
+    assert connection.recv(1) == b""
+    released.set()
+
+
+def test_it_runs_where_an_event_loop_does_as_in_a_notebook(project, serve):
+    async def cell():
+        return project.run(None)
+
+    serve()
+    assert asyncio.run(cell()).ok == 3
 
 
 def test_a_missing_or_wrong_key_is_named_and_not_shown(project, serve, monkeypatch, cli):

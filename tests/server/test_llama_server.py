@@ -94,8 +94,8 @@ def test_a_run_resumes_after_the_server_is_killed(project, gguf_file, monkeypatc
     complete, replies = Client.complete, []
     with llama_server(gguf_file) as (process, model), pytest.raises(Unfinished, match="has failed for"):
 
-        def kill_part_way(client, body):
-            replies.append(reply := complete(client, body))
+        async def kill_part_way(client, body):
+            replies.append(reply := await complete(client, body))
             if len(replies) == 6:
                 monkeypatch.setattr(sending, "PATIENCE_SECONDS", 0.5)
                 process.kill()

@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 from batchgen.engine.pages import common_length
 from tests.support.jobs import echo
@@ -184,7 +185,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        response = self.server.respond(self.path, dict(self.headers), json.loads(data or "{}"))
+        response = self.server.respond(urlsplit(self.path).path, dict(self.headers), json.loads(data or "{}"))
         if response is DROP:
             self.close_connection = True
             return
