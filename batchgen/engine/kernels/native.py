@@ -47,7 +47,7 @@ class NativeKernels:
     def __init__(self, build: str, operands: torch.dtype, *, allow_amx: bool = False) -> None:
         self._use_amx = allow_amx and build == "avx512_bf16" and operands == torch.bfloat16 and has_amx()
         self.name = "cpu-amx" if self._use_amx else f"cpu-{build}"
-        self.operands = operands
+        self.operands = self.cached = operands
         self.dtype = dtype = torch.float32 if operands == torch.int16 else operands
         self.library = Library(build)
         self._add_rms_norm = self.library.function("add_rms_norm", dtype)
