@@ -1,6 +1,7 @@
 """Finds out what a job would run on here, and checks those kernels against the reference."""
 
 import platform
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
@@ -10,15 +11,23 @@ import torch
 from batchgen.engine import loader
 from batchgen.engine.gpu.device import free_on, why_no_gpu
 from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.faults import AVOID_KERNELS, DeviceLost, raise_if_lost
 from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import Kernels, dtype_name
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.kernels.selfcheck import KernelCheck, check_kernels, typical_layers
+from batchgen.engine.kernels.selfcheck import (
+    ExpertShape,
+    KernelCheck,
+    check_kernels,
+    typical_layers,
+    typical_rule,
+)
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.version import __version__
 
 _LIBRARIES = ("torch", "triton", "transformers", "llguidance", "duckdb", "pyarrow")
 _VOCABULARY = 5000  # more than one of the sampler's blocks
+_EXPERTS = ExpertShape(hidden=160, inner=96, biased=True)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ def diagnose(settings: EngineSettings, precision: Precision) -> Diagnosis:
     versions: dict[str, str | None] = {"batchgen": __version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         versions[name] = next((each.version for each in metadata.distributions(name=name)), None)
-    return Diagnosis(
+    found = Diagnosis(
         versions=versions,
         device=str(kernels.device),
         hardware=hardware(kernels.device),
@@ -69,8 +78,18 @@ def diagnose(settings: EngineSettings, precision: Precision) -> Diagnosis:
         precision=dtype_name(kernels.operands),
         cpu_kernels=usable_builds(),
         notes=_notes(settings, kernels),
-        checks=_checks(kernels),
+        checks=[],
     )
+    try:
+        for check in _checks(kernels):
+            found.checks.append(check)
+            if not check.passed and kernels.kind == "triton":
+                raise_if_lost(kernels.device, check.name)
+    except DeviceLost:
+        found.notes.append(
+            f"That failure left the GPU unusable, so no more was checked. Use {AVOID_KERNELS}."
+        )
+    return found
 
 
 def hardware(device: torch.device) -> str:
@@ -85,21 +104,28 @@ def hardware(device: torch.device) -> str:
     )
 
 
-def _checks(kernels: Kernels) -> list[KernelCheck]:
-    layers = typical_layers()
-    if kernels.kind == "triton":
-        from batchgen.engine.gpu.check import check_graph, check_triton
-        from batchgen.engine.kernels.triton.kernels import TritonKernels
+def _triton_checks(kernels: Kernels) -> Iterator[KernelCheck]:
+    from batchgen.engine.gpu.check import check_graph, check_toolchain, check_triton
+    from batchgen.engine.kernels.triton.kernels import TritonKernels
 
-        assert isinstance(kernels, TritonKernels)
-        return [*check_triton(kernels, layers, _VOCABULARY), check_graph(kernels, layers[0])]
+    assert isinstance(kernels, TritonKernels)
+    yield (toolchain := check_toolchain(kernels))
+    if toolchain.passed:  # else every check would fail for the same reason
+        layers = typical_layers()
+        yield from check_triton(kernels, layers, [typical_rule()], [_EXPERTS], _VOCABULARY)
+        yield check_graph(kernels, layers[0])
+
+
+def _checks(kernels: Kernels) -> Iterable[KernelCheck]:
+    if kernels.kind == "triton":
+        return _triton_checks(kernels)
     if kernels.kind == "reference" and kernels.device.type == "cpu":
         return []
     # The reference on a GPU is itself compared with the reference on the CPU.
     reference = (
         kernels.reference() if isinstance(kernels, NativeInt8Kernels) else ReferenceKernels(kernels.dtype)
     )
-    return list(check_kernels(kernels, reference, layers))
+    return check_kernels(kernels, reference, typical_layers())
 
 
 def _notes(settings: EngineSettings, kernels: Kernels) -> list[str]:

@@ -5,6 +5,7 @@ import logging
 
 import torch
 
+from batchgen.engine.kernels.faults import raise_if_lost
 from batchgen.engine.resources import free_memory
 from batchgen.engine.settings import EngineSettings
 from batchgen.errors import JobError
@@ -61,5 +62,15 @@ def free_on(device: torch.device) -> int:
         torch.mps.empty_cache()
         allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
         return max(0, min(allowed, free_memory()))
+    raise_if_lost(device, "an earlier run")
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+def taken_on(device: torch.device) -> int:
+    """In bytes, by torch's tensors and by the driver itself. 0 where a CPU stands in for the GPU."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free

@@ -1,12 +1,14 @@
 """Decides how much of a GPU's memory the cache may take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 
 from batchgen.engine.core import Engine
 from batchgen.engine.gpu.device import free_on
+from batchgen.engine.gpu.graphs import GraphBudget
+from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PAGE_SIZE, PagePool, pages_for
 from batchgen.engine.request import AnyToken, Request
@@ -15,7 +17,7 @@ from batchgen.engine.snapshots import states_within
 from batchgen.errors import JobError
 
 TRIAL_SEQUENCES = 256
-USABLE_SHARE = 0.92  # of free memory. The rest is for CUDA graphs, loaded code and fragmentation
+USABLE_SHARE = 0.92  # of free memory. The rest is for loaded code and fragmentation
 STEP_MARGIN = 2  # a step with shared prefixes has up to three times the trial's partial results
 
 
@@ -25,10 +27,12 @@ def gpu_room(
     wanted: int,
     allowed: int | None,
     start: Callable[[PagePool, Limits], Engine],
+    captured: Iterable[BuiltModel | None] = (),
 ) -> tuple[int, Limits]:
     """The bytes that the cache may have, and `limits`, lowered if the largest step does not fit.
 
-    `wanted` is what the job could use, and `allowed` is its `engine.kv_cache`.
+    `wanted` is what the job could use, and `allowed` is its `engine.kv_cache`. Room is left for the graphs
+    of the `captured` models.
     """
     device = model.kernels.device
     free = free_on(device)
@@ -52,7 +56,19 @@ def gpu_room(
         limits = replace(limits, max_batch_tokens=size, max_sequences=min(limits.max_sequences, size))
     # Where steps would leave too little for the cache, it is they that give way, by running out of memory.
     usable = int(free_on(device) * USABLE_SHARE)
-    return max(usable - STEP_MARGIN * step_bytes, usable // 4), limits
+    graphs = sum(budget.total for each in captured if each and (budget := graph_budget(each, limits)))
+    return max(usable - graphs - STEP_MARGIN * step_bytes, usable // 4), limits
+
+
+def graph_budget(model: BuiltModel, limits: Limits) -> GraphBudget | None:
+    """None if its pass cannot be captured: transformers and pictures need the host, and shards use pipes."""
+    kernels = model.kernels
+    if kernels.kind != "triton" or not isinstance(model, Decoder) or model.config.vision:
+        return None
+    from batchgen.engine.kernels.triton.kernels import TritonKernels
+
+    assert isinstance(kernels, TritonKernels)
+    return GraphBudget.of(model.config, kernels.dtype, limits, kernels.wanted_tiles)
 
 
 def _trial(engine: Engine, device: torch.device, prompts: list[list[int]], width: int) -> tuple[int, Limits]:

@@ -1,20 +1,23 @@
 """Starts a model on the Triton kernels only once they have proved themselves on this device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import cast
 
 from batchgen.engine.core import Engine
-from batchgen.engine.gpu.check import check_graph, check_triton
+from batchgen.engine.gpu.check import check_graph, check_toolchain, check_triton
 from batchgen.engine.gpu.device import free_on
 from batchgen.engine.gpu.engine import OverlappingEngine
 from batchgen.engine.gpu.launcher import WITHOUT_GRAPHS, DeviceModel, Launcher
+from batchgen.engine.gpu.sizing import graph_budget
+from batchgen.engine.kernels.faults import AVOID_GRAPHS, AVOID_KERNELS, DeviceLost, raise_if_lost
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.kernels.selfcheck import run_check
+from batchgen.engine.kernels.selfcheck import KernelCheck, run_check
 from batchgen.engine.kernels.triton.kernels import TritonKernels
-from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
+from batchgen.engine.models.sharded import ShardedModel
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.scheduler import Limits
@@ -24,28 +27,22 @@ log = logging.getLogger(__name__)
 
 
 def build_checked(build: Callable[[Kernels], BuiltModel], kernels: Kernels, vocab_size: int) -> BuiltModel:
-    """The model on `kernels`, or with a warning on the reference kernels of the same device."""
+    """The model on `kernels`, or with a warning on the reference kernels of the same device.
+
+    A failure that has cost the process its GPU leaves nothing to fall back on, and is raised.
+    """
     assert isinstance(kernels, TritonKernels)
-    model = None
-    try:
-        model = build(kernels)
-        model.new_cache(1)  # which tells the kernels the model's kinds of attention
-    except Exception:
-        # Some models run as they are built. If the kernels are sound, the error is the model's own.
-        if not kernels.layers or not (problem := _first_problem(kernels, vocab_size)):
-            raise
-    else:
-        first_step = run_check("a first step", 0, partial(_try, model))
-        problem = _first_problem(kernels, vocab_size) or first_step.problem
-        if not problem:
-            return model
+    built = _first_problem(kernels, [check_toolchain(kernels)]) or _build_and_check(
+        build, kernels, vocab_size
+    )
+    if not isinstance(built, str):
+        return built
     log.warning(
         "The Triton kernels failed their self-check (%s), so this run uses the much slower reference kernels "
         "on %s. `engine.kernels: reference` skips the attempt.",
-        problem,
+        built,
         kernels.device,
     )
-    del model
     free_on(kernels.device)
     return build(ReferenceKernels(kernels.dtype, kernels.device))
 
@@ -60,26 +57,57 @@ def triton_engine(
     graphs: bool,
 ) -> Engine:
     kernels = model.kernels
-    if not isinstance(kernels, TritonKernels) or not isinstance(model, DeviceModel):
+    if not isinstance(kernels, TritonKernels):
         return Engine(model, pool, limits, speculator)
-    rows = limits.max_sequences if graphs and _can_capture(model, kernels) else None
-    return OverlappingEngine(
-        model, pool, limits, speculator, partial(Launcher, model, kernels, graph_rows=rows), step_cost
+    budget = graph_budget(model, limits) if graphs else None
+    if budget:
+        check = check_graph(kernels, next(iter(kernels.layers.values())))
+        if problem := _first_problem(kernels, [check], AVOID_GRAPHS):
+            log.warning(WITHOUT_GRAPHS, problem)
+            budget = None
+    launcher = partial(
+        Launcher, cast(DeviceModel, model), kernels, graph_rows=limits.max_sequences, budget=budget
     )
+    return OverlappingEngine(model, pool, limits, speculator, launcher, step_cost)
 
 
-def _first_problem(kernels: TritonKernels, vocab_size: int) -> str | None:
-    checks = check_triton(kernels, kernels.layers.values(), vocab_size)
-    return next((check.problem for check in checks if not check.passed), None)
+def _build_and_check(
+    build: Callable[[Kernels], BuiltModel], kernels: TritonKernels, vocab_size: int
+) -> BuiltModel | str:
+    """The model, or what is wrong with the kernels."""
+
+    def problem_at_its_shapes() -> str | None:
+        shapes = kernels.layers.values(), kernels.rules.values(), kernels.mixtures
+        return _first_problem(kernels, check_triton(kernels, *shapes, vocab_size))
+
+    try:
+        model = build(kernels)
+        model.new_cache(1)  # which tells the kernels the model's kinds of layers
+    except DeviceLost:
+        raise
+    except Exception:
+        # Some models run as they are built. If the kernels are sound, the error is the model's own.
+        if kernels.layers or kernels.mixtures:
+            raise_if_lost(kernels.device, "the model's first pass")
+            if problem := problem_at_its_shapes():
+                return problem
+        raise
+    first_step = _first_problem(kernels, [run_check("a first step", 0, partial(_try, model))])
+    if problem := problem_at_its_shapes():
+        return problem
+    if isinstance(model, ShardedModel):
+        model.followers.raise_problem()  # a lost shard is no reason to give up sound kernels
+    return first_step or model
 
 
-def _can_capture(model: BuiltModel, kernels: TritonKernels) -> bool:
-    if not isinstance(model, Decoder) or model.state_bytes:  # those read tensors on the host
-        return False
-    check = check_graph(kernels, next(iter(kernels.layers.values())))
-    if not check.passed:
-        log.warning(WITHOUT_GRAPHS, check.problem)
-    return check.passed
+def _first_problem(
+    kernels: TritonKernels, checks: Iterable[KernelCheck], remedy: str = AVOID_KERNELS
+) -> str | None:
+    for check in checks:
+        if not check.passed:
+            raise_if_lost(kernels.device, f"the self-check of {check.name}", remedy)
+            return check.problem
+    return None
 
 
 def _try(model: BuiltModel) -> float:

@@ -104,7 +104,8 @@ class Kernels(Protocol):
     kind: str  # "native", "reference" or "triton"
     quantized: bool
     dtype: torch.dtype
-    operands: torch.dtype  # of the products, and so of the cache. It differs from `dtype` only if it is int16
+    operands: torch.dtype  # of the products. It differs from `dtype` only if it is int16
+    cached: torch.dtype  # of the keys and values: `operands`, or int8
     device: torch.device
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:

@@ -23,6 +23,7 @@ from batchgen.engine.kernels.interface import (
 from batchgen.engine.kernels.reference_recurrence import ReferenceRecurrence
 from batchgen.engine.pages import PAGE_SIZE, pages_for
 
+_WIDENED_ROWS = 4096  # of a 16-bit head, at a time
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -35,7 +36,7 @@ class ReferenceKernels:
     quantized = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
-        self.dtype = self.operands = dtype
+        self.dtype = self.operands = self.cached = dtype
         self.device = torch.device(device)
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
@@ -72,7 +73,11 @@ class ReferenceKernels:
 
 
 def _logits(weight: Tensor, hidden: Tensor, tokens: Tensor | None) -> Tensor:
-    return functional.linear(hidden, weight if tokens is None else weight[tokens]).float()
+    """A product in 16 bits would round them, and make ties of close choices."""
+    weight, hidden = weight if tokens is None else weight[tokens], hidden.float()
+    if weight.dtype == torch.float32:
+        return functional.linear(hidden, weight)
+    return torch.cat([functional.linear(hidden, part.float()) for part in weight.split(_WIDENED_ROWS)], dim=1)
 
 
 class ReferenceAttention:
@@ -84,7 +89,7 @@ class ReferenceAttention:
         self._sinks = None if heads.sinks is None else heads.sinks.to(device)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
-        heads = self.heads
+        heads, batch = self.heads, batch.for_layer(self.heads.window)
         q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.query, heads.key_value, heads.key_value], 1)
         q, k = (self._prepare(x, norm, rotation) for x, norm in zip((q, k), self._norms, strict=True))
         pages = batch.page_tables[batch.owners, batch.positions // PAGE_SIZE]

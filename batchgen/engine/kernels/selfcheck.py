@@ -10,11 +10,26 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels, precision_to_expect
+from batchgen.engine.kernels.faults import summary_of
+from batchgen.engine.kernels.interface import (
+    Activation,
+    DeltaRule,
+    HeadNorm,
+    Heads,
+    Kernels,
+    precision_to_expect,
+)
+from batchgen.engine.kernels.mixture import GroupingKernels, Mixture, SeparateExperts, Stack
 from batchgen.engine.pages import PAGE_SIZE
 
 # Of a row's largest value. Rounding stays several times below these, and a wrong key or mask is far above.
-TOLERANCES = {torch.float32: 1e-3, torch.int16: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES = {
+    torch.float32: 1e-3,
+    torch.int16: 5e-3,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+    torch.int8: 5e-2,
+}
 CHECK_PAGES = 32
 _WIDTH = 320
 _PREFIX_PAGES = 18  # long enough to be shared, and to be split
@@ -27,6 +42,13 @@ class Sizes:
     norm: int = _WIDTH
     gate: int = _WIDTH
     rotary: dict[Heads, int] = field(default_factory=dict)  # by default the whole head
+
+
+@dataclass(frozen=True, order=True)
+class ExpertShape:
+    hidden: int
+    inner: int
+    biased: bool
 
 
 @dataclass(frozen=True)
@@ -60,12 +82,6 @@ def run_check(name: str, tolerance: float, measure: Callable[[], float]) -> Kern
         return KernelCheck(name, None, tolerance, time.perf_counter() - start, summary_of(error))
 
 
-def summary_of(error: Exception) -> str:
-    """Triton's messages quote the kernel's source, and CUDA's go on with advice on debugging."""
-    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
-    return ": ".join([type(error).__name__, *lines[:1]])
-
-
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest difference in any row, over that row's largest value. Infinite where there is a NaN."""
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
@@ -85,8 +101,21 @@ def typical_layers() -> list[Heads]:
     ]
 
 
+def typical_rule(key_dim: int = 128, value_dim: int = 128, key_heads: int = 1) -> DeltaRule:
+    """Each key head has two value heads."""
+    generator, heads = torch.Generator().manual_seed(0), 2 * key_heads
+    noise = partial(torch.randn, generator=generator)
+    weights = noise(4, heads * (key_dim + value_dim)) / 2, noise(heads).sigmoid(), noise(heads) - 2
+    return DeltaRule(key_heads, heads, key_dim, value_dim, *weights, 1 + noise(value_dim) / 4, 1e-6)
+
+
 def check_kernels(
-    kernels: Kernels, reference: Kernels, layers: Iterable[Heads], sizes: Sizes | None = None
+    kernels: Kernels,
+    reference: Kernels,
+    layers: Iterable[Heads],
+    sizes: Sizes | None = None,
+    rules: Iterable[DeltaRule] = (),
+    mixtures: Iterable[ExpertShape] = (),
 ) -> Iterator[KernelCheck]:
     sizes = sizes or Sizes()
     pair, tolerance = _Pair(kernels, reference), TOLERANCES[kernels.operands]
@@ -95,7 +124,16 @@ def check_kernels(
     yield run_check("matrix products", TOLERANCES[precision_to_expect(kernels)], pair.matrices)
     for heads in layers:
         rotary = sizes.rotary.get(heads, heads.dim)
-        yield run_check(f"attention ({_describe(heads)})", tolerance, partial(pair.attention, heads, rotary))
+        yield run_check(
+            f"attention ({_describe(heads)})",
+            TOLERANCES[kernels.cached],
+            partial(pair.attention, heads, rotary),
+        )
+    for rule in rules:
+        shape = f"{rule.value_heads} heads of {rule.key_dim} by {rule.value_dim}"
+        yield run_check(f"recurrent layer ({shape})", tolerance, partial(pair.recurrence, rule))
+    for each in mixtures:
+        yield run_check(f"experts ({each.hidden} by {each.inner})", tolerance, partial(pair.experts, each))
 
 
 def sample_steps() -> list[Batch]:
@@ -154,6 +192,44 @@ class _Pair:
 
         steps = [(batch, attention_inputs(heads, len(batch.tokens), self._dtype)) for batch in sample_steps()]
         return max(self._compare(partial(attend, batch), *inputs) for batch, inputs in steps)
+
+    def recurrence(self, rule: DeltaRule) -> float:
+        """A snapshot is taken and used in one step, and the next step goes on from the stored states."""
+        layers = {each: each.recurrence(rule, 3) for each in self._both}
+        width = rule.convolution.shape[1] + rule.value_heads * (rule.value_dim + 2)
+        steps = [(0, 19, -1, 0), (19, 19, 0, 1), (19, 21, 1, 2)], [(0, 1, 0, 0), (1, 5, 2, 2)]
+        return max(
+            self._compare(
+                lambda each, *inputs: layers[each](*inputs),
+                *(self._noise(spans[-1][1], width), torch.tensor(spans, dtype=torch.int32)),
+            )
+            for spans in steps
+        )
+
+    def experts(self, shape: ExpertShape) -> float:
+        """With few tokens and with many, which are tiled differently. The second expert gets none."""
+        kernels, reference = self._both
+        assert isinstance(kernels, GroupingKernels)
+        generator = torch.Generator(kernels.device).manual_seed(0)  # real experts are too large for the host
+        noise = partial(torch.randn, generator=generator, dtype=self._dtype, device=kernels.device)
+        up, down = (
+            Stack(noise(3, outputs, inputs).mul_(inputs**-0.5), noise(3, outputs) if shape.biased else None)
+            for outputs, inputs in ((2 * shape.inner, shape.hidden), (shape.hidden, shape.inner))
+        )
+        gate = partial(reference.gate, activation="silu")
+        layers: dict[Kernels, Mixture] = {
+            kernels: kernels.mixture(up, gate, down),
+            reference: SeparateExperts(up.linears(reference), gate, down.linears(reference)),
+        }
+        return max(
+            self._compare(
+                lambda each, *inputs: layers[each](*inputs),
+                self._noise(tokens, shape.hidden),
+                (torch.arange(tokens)[:, None] + torch.arange(2)) % 2 * 2,
+                self._noise(tokens, 2).sigmoid(),
+            )
+            for tokens in (3, 70)
+        )
 
     def _compare(self, compute: Callable[..., Tensor], *inputs: Tensor) -> float:
         results = [compute(each, *(x.to(each.device, copy=True) for x in inputs)) for each in self._both]

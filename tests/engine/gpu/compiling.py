@@ -1,6 +1,7 @@
-"""Compiles, with no GPU, every launch that a step of an 8B model makes. Prints what each needs, as JSON.
+"""Compiles, with no GPU, every launch that an 8B model, a hybrid or a mixture of experts makes.
 
-It runs in a process of its own, since a Triton that interprets cannot compile.
+It prints what each needs, as JSON. It runs in a process of its own, since a
+Triton that interprets cannot compile.
 """
 
 import json
@@ -13,15 +14,16 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from batchgen.engine.kernels.interface import HeadNorm, Heads
-from batchgen.engine.kernels.selfcheck import attention_inputs, sample_steps
-from batchgen.engine.kernels.triton import kernels, rowwise, sampling
+from batchgen.engine.kernels.mixture import Stack
+from batchgen.engine.kernels.selfcheck import attention_inputs, sample_steps, typical_rule
+from batchgen.engine.kernels.triton import experts, kernels, recurrence, rowwise, sampling
 
 OPTIONS = ("num_warps", "num_stages")
 
 
 def launches(dtype, every_head_size):
     seen = []
-    for module in (kernels, rowwise, sampling):
+    for module in (experts, kernels, recurrence, rowwise, sampling):
         module.launch = lambda kernel, grid, *values, **named: seen.append((kernel, values, named))
     own, batch = kernels.TritonKernels(dtype), sample_steps()[1]
     layers = [Heads(32, 8, 128, 0.1)]
@@ -36,6 +38,13 @@ def launches(dtype, every_head_size):
     own.gate(torch.zeros(2, 2 * 14336, dtype=dtype), "silu")
     ints = torch.zeros(1, 4008, dtype=torch.int32)
     sampling.pick_tokens(torch.zeros(1, 128256), ints, ints[0], torch.zeros(1, 4), torch.zeros(1, 2))
+    rule = typical_rule(key_heads=16)  # Qwen3.5 9B's
+    own.recurrence(rule, 1)(x, torch.tensor([[0, 2, -1, 0]], dtype=torch.int32))
+    for tokens, hidden, inner, bias in ((1, 2048, 768, None), (99, 2880, 2880, x)):  # Qwen3 30B's, gpt-oss's
+        shapes = (2 * inner, hidden), (hidden, inner)
+        up, down = (Stack(torch.empty(1, *shape, dtype=dtype), bias) for shape in shapes)
+        chosen = torch.zeros(tokens, 1, dtype=torch.int64)
+        own.mixture(up, lambda x: x.chunk(2, dim=1)[0], down)(x.new_zeros(tokens, hidden), chosen, chosen)
     return seen
 
 

@@ -13,7 +13,7 @@ SHARED_KB = {80: 163, 89: 99, 90: 227}
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KB)
-def test_every_kernel_compiles_fits_and_attends_on_the_tensor_cores(capability):
+def test_every_kernel_compiles_fits_and_multiplies_on_the_tensor_cores(capability):
     done = subprocess.run(
         [sys.executable, "-m", "tests.engine.gpu.compiling", str(capability)],
         cwd=ROOT,
@@ -24,8 +24,9 @@ def test_every_kernel_compiles_fits_and_attends_on_the_tensor_cores(capability):
     assert done.returncode == 0, done.stderr[-4000:]
     built = json.loads(done.stdout)
     names = {"rotate_and_store", "copy_pages", "attend", "merge", "_add_rms_norm", "_gate", "_pick"}
+    names |= (products := {"delta_rule", "grouped_product"})
     assert {each["kernel"] for each in built} == names
     assert all(each["cubin"] and each["shared"] <= SHARED_KB[capability] * 1024 for each in built), built
     attention = [each for each in built if each["kernel"] == "attend"]
     assert {each["dim"] for each in attention} == {64, 128, 256, 512}
-    assert all(each["tensor_cores"] for each in attention)
+    assert all(each["tensor_cores"] for each in built if each["kernel"] in {"attend", *products})

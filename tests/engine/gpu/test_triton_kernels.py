@@ -1,15 +1,22 @@
 """Each Triton kernel against the reference."""
 
+import random
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from batchgen.engine.kernels.interface import Heads
+from batchgen.engine.kernels.mixture import SeparateExperts, Stack
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.kernels.selfcheck import sample_batch
+from batchgen.engine.kernels.selfcheck import TOLERANCES, relative_error, sample_batch, typical_rule
+from batchgen.engine.kernels.triton import experts as grouped
+from batchgen.engine.kernels.triton import recurrence
 from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.kernels.triton.plan import plan_attention
 from batchgen.engine.kernels.triton.sampling import pick_tokens
+from batchgen.engine.kernels.triton.waves import in_waves
 from batchgen.engine.request import Sampling
 from batchgen.engine.sampler import sample
 from tests.support.kernels import check_attention, check_rowwise, ragged_steps, variant
@@ -102,6 +109,104 @@ def test_a_page_beyond_two_billion_values_is_addressed_rightly(device):
         layer = each.attention(heads, max(pages) + 1)
         results.append(layer(qkv.to(each.device), None, batch, batch.choosers.to(each.device)).cpu())
     torch.testing.assert_close(*results, atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_in_waves_leave_the_states_that_they_would_in_order(seed):
+    rng = random.Random(seed)
+    spans = [(n, n + rng.randrange(9), rng.randrange(-1, 9), rng.randrange(9)) for n in range(40)]
+
+    def outcome(order):
+        slots, seen = {}, {}
+        for first, _, source, target in order:
+            slots[target] = seen[first] = (first, slots.get(source))
+        return slots, seen
+
+    waves = [wave[1 : 1 + wave[0, 0]].tolist() for wave in in_waves(np.array(spans, np.int32))]
+    assert outcome(span for wave in waves for span in rng.sample(wave, len(wave))) == outcome(spans)
+
+
+def test_sequences_that_only_read_one_snapshot_are_one_launch():
+    assert in_waves(np.array([(n, n + 1, 0, n) for n in range(1, 500)], np.int32)).shape == (1, 500, 4)
+
+
+def test_recurrence_on_spans_that_fork_and_replace_poisoned_slots(device, monkeypatch):
+    dims, dtype = (12, 24, 2), torch.float16
+    monkeypatch.setattr(recurrence, "_LANES", 2)  # so that a program takes several spans
+    pair, rule = pair_of(dtype, device), typical_rule(*dims)
+    layers = [each.recurrence(rule, 4) for each in pair]
+    for layer in layers:
+        layer.states.fill_(torch.nan)
+        layer.past.fill_(torch.nan)
+    for spans in (
+        [(0, 18, -1, 0), (18, 18, 0, 1), (18, 20, 1, 2), (20, 21, -1, 3), (21, 21, 3, 1)],
+        [(0, 1, 0, 0), (1, 17, 2, 2), (17, 19, 1, 3)],
+    ):
+        x = torch.randn(spans[-1][1], rule.convolution.shape[1] + rule.value_heads * (dims[1] + 2)).to(dtype)
+        listed = torch.tensor(spans, dtype=torch.int32)
+        actual, expected = layers[0](x.to(device), listed.to(device)).cpu(), layers[1](x, listed)
+        assert relative_error(actual, expected) < TOLERANCES[dtype]
+
+
+def test_recurrence_on_one_token_repeated_stays_close_with_the_tensor_cores_rounding(device, monkeypatch):
+    """Equal keys, written at full strength and never fading, are the worst case for a block's inverse."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    exact = InterpreterBuilder.create_dot
+
+    def in_tf32(self, left, right, total, precision, *rest):
+        if precision.name != "IEEE":
+            left, right = (
+                TensorHandle((x.data.view(np.int32) & -(1 << 13)).view(np.float32), x.dtype)
+                for x in (left, right)
+            )
+        return exact(self, left, right, total, precision, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", in_tf32)
+    pair, rule = pair_of(torch.float16, device), typical_rule()
+    x = torch.randn(1, rule.convolution.shape[1] + 2 * 130).half().repeat(48, 1)
+    x[:, -4:-2], x[:, -2:] = 9, -9
+    spans = torch.tensor([(0, 48, -1, 0)], dtype=torch.int32)
+    results = [each.recurrence(rule, 1)(x.to(each.device), spans.to(each.device)).cpu() for each in pair]
+    assert relative_error(*results) < TOLERANCES[torch.float16]
+
+
+@pytest.mark.parametrize(
+    ("experts", "tokens", "biased", "dtype"),
+    [(5, 1, False, torch.bfloat16), (4, 90, True, torch.float16)],
+    ids=str,
+)
+def test_grouped_experts_under_lopsided_routing(device, monkeypatch, experts, tokens, biased, dtype):
+    monkeypatch.setattr(grouped, "_BLOCK_EXPERTS", 4)  # so that the search for a tile's expert goes round
+    kernels, reference = pair_of(dtype, device)
+    hidden, inner = 72, 70
+    up, down = (  # stored [inputs, outputs], as gpt-oss has them
+        Stack(
+            torch.randn(experts, inputs, outputs).mT * inputs**-0.5,
+            torch.randn(experts, outputs) if biased else None,
+        )
+        for outputs, inputs in ((2 * inner, hidden), (hidden, inner))
+    )
+    scores = torch.rand(tokens, experts)
+    scores[:, -1], scores[:, 1] = 2, -1  # every token takes the last, and none the second
+    shares, chosen = scores.topk(2)
+    inputs, gate = (
+        (torch.randn(tokens, hidden).to(dtype), chosen, shares),
+        partial(reference.gate, activation="silu"),
+    )
+    actual = kernels.mixture(up, gate, down)(*(x.to(device) for x in inputs))
+    expected = SeparateExperts(up.linears(reference), gate, down.linears(reference))(*inputs)
+    assert relative_error(actual.cpu(), expected) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("tokens", [None, [1, 4100]])
+def test_logits_that_would_tie_in_bfloat16_stay_apart(device, tokens):
+    weight = torch.zeros(4101, 8)
+    weight[1, 0], weight[4100, :2] = 16, torch.tensor([16, 0.03125])
+    for kernels in pair_of(torch.bfloat16, device):
+        hidden = torch.ones(1, 8, dtype=torch.bfloat16, device=kernels.device)
+        logits = kernels.output_head(weight)(hidden, tokens and torch.tensor(tokens, device=kernels.device))
+        assert logits[0].topk(2).values.tolist() == [16.03125, 16]
 
 
 @pytest.mark.parametrize("width", [70, 5000])

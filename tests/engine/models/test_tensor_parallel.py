@@ -1,10 +1,18 @@
 """Real processes over gloo, on loopback."""
 
+import signal
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from batchgen.answering import engines
+from batchgen.answering.local import LocalAnswerer
+from batchgen.engine.kernels.selfcheck import sample_batch
 from batchgen.engine.loader import load_model
+from batchgen.engine.models import followers
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
 from batchgen.job.sections import ModelSpec
@@ -34,17 +42,52 @@ def test_shards_give_the_unsharded_logits(tmp_path, family, size):
     assert model._own.cache_bytes_per_token == whole.cache_bytes_per_token // 2
 
 
-def test_a_job_survives_a_dead_shard_by_running_again(project, monkeypatch):
+def spinning_like_nccl(monkeypatch, model):
+    """The leader's sums no longer fail with a follower: they wait to be aborted, and are then wrong."""
+    group, aborted = model.followers._abort.__self__, threading.Event()
+    waiting = SimpleNamespace(wait=lambda: aborted.wait(60))
+    monkeypatch.setattr(group, "_group", SimpleNamespace(allreduce=lambda _: waiting, abort=aborted.set))
+
+
+def test_a_lost_shard_stops_a_job_which_keeps_its_answers_and_goes_on_when_run_again(project, monkeypatch):
+    """One job loses a shard in each of these ways, and each time has answered some more rows."""
     monkeypatch.setattr(engines.PROCESS_ENGINES, "_loaded", {})
-    project.job(model={"name": project.keys["model"], "dtype": "float32"}).rows(["heron", "moss"]).run(None)
-    expected = project.table()
-    project.job(engine={"tensor_parallel": 2, "device": "cpu"}).run(None, fresh=True)
-    [model] = engines.PROCESS_ENGINES._loaded.values()
-    model.followers[0].kill()
-    with pytest.raises(BatchgenError, match="a shard of the model failed"):
-        project.run(None, fresh=True)
-    project.run(None, fresh=True)
-    assert project.table() == expected
+    project.job(model={"name": project.keys["model"], "dtype": "float32"}, schema=None, choices=["yes", "no"])
+    project.rows([f"row {number}" for number in range(12)]).run(None)
+    expected, finish, losses, finished = project.table(), LocalAnswerer._finish, [], []
+
+    def finish_and_lose(self, completion):
+        finished.append(completion)
+        if len(finished) % 3 == 0 and losses:
+            losses.pop()(self._engine.model)
+        return finish(self, completion)
+
+    def kill(model):
+        model.followers.processes[0].kill()
+
+    def freeze_under_nccl(model):
+        spinning_like_nccl(monkeypatch, model)
+        monkeypatch.setattr(followers, "LONGEST_SILENCE", 1)
+        model.followers.processes[0].send_signal(signal.SIGSTOP)
+
+    monkeypatch.setattr(LocalAnswerer, "_finish", finish_and_lose)
+    project.job(engine={"tensor_parallel": 2, "device": "cpu", "max_sequences": 1})
+    for lose, message in ((kill, "its process died"), (freeze_under_nccl, "its process has not answered")):
+        losses.append(lose)
+        with pytest.raises(BatchgenError, match=f"a shard of the model failed: shard 1: {message}"):
+            project.run(None, fresh=lose is kill)
+        [model] = engines.PROCESS_ENGINES._loaded.values()
+        assert model.broken and model.followers.processes[0].wait(60) == -signal.SIGKILL
+    summary = project.job(engine={"device": "cpu"}).run(None)
+    assert (summary.reused, summary.generated) == (6, 6) and project.table() == expected
+
+
+def test_a_followers_own_error_is_the_one_reported(tiny_model):
+    model = sharded(tiny_model, 2)
+    cache = model.new_cache(2)
+    cache = replace(cache, key=(0, 2**45, 0))  # the follower cannot allocate its part
+    with pytest.raises(BatchgenError, match="shard 1: RuntimeError: .*lower `engine.kv_cache`"):
+        model.forward(sample_batch([([0], 0, 3)]), cache)
 
 
 @pytest.mark.parametrize(("family", "size", "message"), [("qwen3", 3, "2 at most"), ("gpt2", 2, "fused")])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from batchgen.engine.kernels.triton.launch import INTERPRETED, LOG2_E, tanh
+from batchgen.engine.kernels.triton.launch import LOG2_E, dot, tanh
 from batchgen.engine.kernels.triton.plan import TILE_FIELDS
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
@@ -62,7 +62,7 @@ def attend(
             # A slot past the end may hold NaN, which a weight of zero would not hide. So it is not loaded.
             loaded = is_key[:, None] & (dims < DIM)
 
-            scores = _dot(query, tl.trans(tl.load(keys + at, loaded, 0.0)), None)
+            scores = dot(query, tl.trans(tl.load(keys + at, loaded, 0.0)), None)
             if SOFTCAP is not None:
                 scores = tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * LOG2_E)
             else:
@@ -77,20 +77,13 @@ def attend(
             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
             value = tl.load(values + at, loaded, 0.0)
-            total = _dot(weights.to(value.dtype), value, total * fade[:, None])
+            total = dot(weights.to(value.dtype), value, total * fade[:, None])
 
         mass = tl.where(mass == 0, 1.0, mass)
         part = (tl.load(parts + tokens) + tl.load(tile + 5)).to(tl.int64) * QUERY_HEADS + heads
         tl.store(part_logs + part, peak + tl.log2(mass), is_row)
         stored = is_row[:, None] & (dims < DIM)
         tl.store(part_values + part[:, None] * DIM + dims, total / mass[:, None], stored)
-
-
-@triton.jit
-def _dot(left, right, total):
-    if INTERPRETED:  # it would multiply the bits of bf16 as integers
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total)
 
 
 @triton.jit

@@ -1,19 +1,32 @@
-"""The Triton kernels behind the common interface. Matrix products stay with torch, and so with cuBLAS."""
+"""The Triton kernels behind the common interface. Dense products stay with torch, and so with cuBLAS."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
-from batchgen.engine.kernels.interface import Activation, Heads, PagedAttention
+from batchgen.engine.kernels.interface import (
+    Activation,
+    DeltaRule,
+    Heads,
+    OutputHead,
+    PagedAttention,
+    Recurrence,
+)
+from batchgen.engine.kernels.mixture import Gate, Mixture, Stack
 from batchgen.engine.kernels.reference import ReferenceAttention, ReferenceKernels
-from batchgen.engine.kernels.selfcheck import Sizes
+from batchgen.engine.kernels.selfcheck import ExpertShape, Sizes
 from batchgen.engine.kernels.triton import cache, flash, rowwise
+from batchgen.engine.kernels.triton.experts import GroupedExperts
 from batchgen.engine.kernels.triton.launch import launch, power_of_two
 from batchgen.engine.kernels.triton.plan import TILE_TOKENS, AttentionPlan, plan_attention
+from batchgen.engine.kernels.triton.recurrence import TritonRecurrence
 from batchgen.engine.kernels.triton.staging import PlannedBatch, batch_arrays, planned_batch, upload
+from batchgen.engine.kernels.triton.waves import in_waves
 from batchgen.engine.pages import PAGE_SIZE
 
 # For each padded head size: rows, keys and stages. Each fits the 99 KB of shared memory of sm_86 and sm_89.
@@ -29,6 +42,8 @@ class TritonKernels(ReferenceKernels):
     def __init__(self, dtype: torch.dtype, device: torch.device | str = "cpu") -> None:
         super().__init__(dtype, device)
         self.layers: dict[tuple[Any, ...], Heads] = {}  # one of each kind of attention that it has built
+        self.rules: dict[tuple[int, ...], DeltaRule] = {}  # the same for recurrent layers
+        self.mixtures: set[ExpertShape] = set()
         self.sizes = Sizes()  # as it was last called with
         self.wanted_tiles = _INTERPRETER_TILES
         if self.device.type == "cuda":  # with 4 key heads or more, two programs for each multiprocessor
@@ -41,6 +56,22 @@ class TritonKernels(ReferenceKernels):
         shape = (heads.query, heads.key_value, heads.dim, heads.window, heads.softcap)
         self.layers[*shape, heads.norm is None, heads.sinks is None] = heads
         return TritonAttention(self, heads, num_pages)
+
+    def recurrence(self, rule: DeltaRule, num_slots: int) -> Recurrence:
+        self.rules[rule.key_heads, rule.value_heads, rule.key_dim, rule.value_dim, len(rule.convolution)] = (
+            rule
+        )
+        return TritonRecurrence(rule, num_slots, self.device)
+
+    def mixture(self, up: Stack, gate: Gate, down: Stack) -> Mixture:
+        _, hidden, inner = down.weights.shape
+        self.mixtures.add(ExpertShape(hidden, inner, up.biases is not None))
+        return GroupedExperts(up, gate, down, self.dtype, self.device)
+
+    def output_head(self, weight: Tensor) -> OutputHead:
+        if self.device.type != "cuda":
+            return super().output_head(weight)
+        return partial(_wide_logits, weight.to(self.device, self.dtype))
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         self.sizes.norm = x.shape[-1]
@@ -56,17 +87,27 @@ class TritonKernels(ReferenceKernels):
     def plan(self, batch: Batch) -> AttentionPlan:
         return plan_attention(batch, self.wanted_tiles)
 
+    def arrays(self, batch: Batch, plan: AttentionPlan) -> dict[str, NDArray[Any]]:
+        """What these kernels need of a step on the device. `batch` is on the host."""
+        arrays = batch_arrays(batch, plan)
+        return arrays | {"spans": in_waves(arrays["spans"])} if len(batch.spans) else arrays
+
     def planned(self, batch: Batch) -> PlannedBatch:
-        """The GPU engine plans its batches itself. Any other caller's is read back here, once a step."""
+        """A batch that is on the device and has no plan is read back here, once a step."""
         if isinstance(batch, PlannedBatch):
             return batch
         last = self._last
         if last is None or last[0] is not batch:
             on_host = batch.to(torch.device("cpu"))
             plan = self.plan(on_host)
-            tensors = upload(batch_arrays(on_host, plan), self.device)
+            tensors = upload(self.arrays(on_host, plan), self.device)
             last = self._last = batch, planned_batch(on_host, tensors, plan.num_parts)
         return last[1]
+
+
+def _wide_logits(weight: Tensor, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+    """cuBLAS sums in float32, and is here asked not to round the sums. torch offers that on CUDA alone."""
+    return torch.mm(hidden, (weight if tokens is None else weight[tokens]).T, out_dtype=torch.float32)
 
 
 class TritonAttention(ReferenceAttention):
@@ -79,7 +120,7 @@ class TritonAttention(ReferenceAttention):
         self._shape = {"QUERY_HEADS": heads.query, "DIM": heads.dim, "BLOCK_DIM": self._block_dim}
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
-        planned = self._kernels.planned(batch)
+        planned = self._kernels.planned(batch).for_layer(self.heads.window)
         self._kernels.sizes.rotary[self.heads] = 0 if rotation is None else rotation.shape[1]
         rotated = self._store(qkv.contiguous(), None if rotation is None else rotation.contiguous(), planned)
         out = qkv.new_empty(len(queries), self.heads.query * self.heads.dim)

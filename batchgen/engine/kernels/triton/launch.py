@@ -23,6 +23,18 @@ def power_of_two(size: int) -> int:
 
 
 @triton.jit
+def dot(left, right, total):
+    if INTERPRETED:  # it would multiply the bits of bf16 as integers
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total)
+
+
+@triton.jit
+def sigmoid(x):
+    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+@triton.jit
 def tanh(x):
     """libdevice has one, but the interpreter has no libdevice."""
     decay = tl.exp(-2 * tl.abs(x))

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen.engine.kernels.interface import Activation
-from batchgen.engine.kernels.triton.launch import launch, power_of_two
+from batchgen.engine.kernels.triton.launch import launch, power_of_two, sigmoid
 
 _GATE_BLOCK = 1024
 
@@ -54,14 +54,9 @@ def _gate(x, out, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.const
     left = tl.load(x + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     right = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside, 0.0).to(tl.float32)
     if ACTIVATION == "silu":
-        opened = left * _sigmoid(left)
+        opened = left * sigmoid(left)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
-        opened = left * _sigmoid(1.5957691216057308 * (left + 0.044715 * left * left * left))
+        opened = left * sigmoid(1.5957691216057308 * (left + 0.044715 * left * left * left))
     else:
-        opened = _sigmoid(left)
+        opened = sigmoid(left)
     tl.store(out + row * WIDTH + columns, opened * right, inside)
-
-
-@triton.jit
-def _sigmoid(x):
-    return 1 / (1 + tl.exp(tl.minimum(-x, 80.0)))

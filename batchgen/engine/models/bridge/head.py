@@ -66,4 +66,4 @@ class Head:
         logits = self.matrix(hidden, tokens)
         if self.bias is not None:
             logits = logits + (self.bias if tokens is None else self.bias[tokens])
-        return self.finish(logits).cpu()
+        return self.finish(logits)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils.quantization_config import Mxfp4Config
 
 from batchgen.engine.kernels.interface import Kernels
+from batchgen.engine.kernels.mixture import GroupingKernels
 from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.bridge.attention import IMPLEMENTATION
 from batchgen.engine.models.bridge.matrices import Experts, KernelLinear, is_experts, is_matrix
@@ -116,8 +117,8 @@ def move_to_kernels(module: nn.Module, called: set[str], kernels: Kernels, adapt
         if is_matrix(part):
             weight, bias = (merged(adapter, name, part, leaf) for leaf in ("weight", "bias"))
             module.set_submodule(name, KernelLinear(kernels, weight, bias))
-        elif is_experts(part) and kernels.device.type == "cpu":
-            module.set_submodule(name, Experts(kernels, part))  # on a GPU, one grouped product is faster
+        elif is_experts(part) and (kernels.device.type == "cpu" or isinstance(kernels, GroupingKernels)):
+            module.set_submodule(name, Experts(kernels, part))  # else transformers' own way is the faster
     for name, part in module.named_modules():
         for leaf in [leaf for leaf, _ in part.named_parameters(recurse=False)]:
             tensor = merged(adapter, name, part, leaf)

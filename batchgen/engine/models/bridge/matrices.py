@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from batchgen.engine.kernels.interface import Kernels
+from batchgen.engine.kernels.mixture import GroupingKernels, Mixture, SeparateExperts, Stack
 
 
 def is_matrix(module: nn.Module) -> bool:
@@ -37,29 +38,25 @@ class KernelLinear(nn.Module):
 
 
 class Experts(nn.Module):
-    """Each expert multiplies the tokens that were routed to it, as one batch."""
-
     def __init__(self, kernels: Kernels, original: Any) -> None:
         super().__init__()
 
-        def matrices(name: str) -> list[KernelLinear]:
+        def taken(name: str) -> Stack:
             weights = getattr(original, name).detach()
-            biases = (
-                getattr(original, f"{name}_bias").detach() if original.has_bias else [None] * len(weights)
-            )
+            biases = getattr(original, f"{name}_bias").detach() if original.has_bias else None
             delattr(original, name)
-            weights = weights.transpose(1, 2) if original.is_transposed else weights
-            return [KernelLinear(kernels, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+            return Stack(weights.transpose(1, 2) if original.is_transposed else weights, biases)
 
-        self._ups, self._downs = matrices("gate_up_proj"), matrices("down_proj")
-        self._gate = original._apply_gate
+        self._dtype, gate = kernels.dtype, original._apply_gate
+        self._mixture: Mixture
+        if isinstance(kernels, GroupingKernels):
+            self._mixture = kernels.mixture(taken("gate_up_proj"), gate, taken("down_proj"))
+        else:
+            ups, downs = (taken(name).linears(kernels) for name in ("gate_up_proj", "down_proj"))
+            self._mixture = SeparateExperts(ups, gate, downs)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[T, H], [T, K], [T, K] -> [T, H]"""
-        experts, order = top_k_index.flatten().sort(stable=True)
-        used, counts = (x.tolist() for x in experts.unique_consecutive(return_counts=True))
-        inputs = hidden_states[order // top_k_index.shape[1]].split(counts)
-        inner = self._gate(torch.cat([self._ups[e](x) for e, x in zip(used, inputs, strict=True)]))
-        outputs = torch.cat([self._downs[e](x) for e, x in zip(used, inner.split(counts), strict=True)])
-        by_token = outputs[order.argsort()].view(*top_k_index.shape, -1)
-        return (by_token.float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        return self._mixture(hidden_states.to(self._dtype), top_k_index, top_k_weights).to(
+            hidden_states.dtype
+        )

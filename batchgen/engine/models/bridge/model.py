@@ -46,11 +46,16 @@ class BridgeModel:
             self._load(folder, weights)
             if not self._rules:
                 self._check_against_own_attention()
-        self.cache_bytes_per_token = sum(x.cache_bytes_per_token(kernels.operands) for x in set(self._calls))
+        self.cache_bytes_per_token = sum(
+            x.cache_bytes_per_token(kernels.cached) for x in self.attention_layers
+        )
         self.state_bytes = sum(rule.state_bytes for rule in self._rules)
 
-    def new_cache(self, num_pages: int, num_states: int = 0) -> BridgeCache:
-        pages = {heads: self.kernels.attention(heads, num_pages) for heads in set(self._calls)}
+    def new_cache(self, num_pages: int, num_states: int = 0, window_pages: int = 0) -> BridgeCache:
+        pages = {
+            heads: self.kernels.attention(heads, window_pages if heads.window and window_pages else num_pages)
+            for heads in self.attention_layers
+        }
         recurrences = [self.kernels.recurrence(rule, num_states) for rule in self._rules]
         return BridgeCache([pages[heads] for heads in self._calls], recurrences)
 
@@ -62,6 +67,9 @@ class BridgeModel:
         return self._run(batch.tokens, batch.positions, **step)[batch.choosers].to(self.kernels.dtype)
 
     def head(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
+        return self._head(hidden, tokens).cpu()
+
+    def logits(self, hidden: Tensor, tokens: Tensor | None) -> Tensor:
         return self._head(hidden, tokens)
 
     def _run(self, tokens: Tensor, positions: Tensor, **options: Any) -> Tensor:
@@ -116,6 +124,7 @@ class BridgeModel:
         bias = None if bias is None else bias.to(kernels.device, torch.float32)
         self._head = Head(matrix, bias, Finish.observe(finish, self.config.vocab_size))
         self._calls, tap.logits = rehearsal.calls, None
+        self.attention_layers = list(set(self._calls))
 
     def _check_against_own_attention(self) -> None:
         """Some models mix tokens outside their attention function, or ignore the positions they are given.
