@@ -1,6 +1,7 @@
 """The text of one document: plain text, Markdown, HTML, PDF or Word."""
 
 import io
+import re
 import zipfile
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ _TOO_LARGE = f"is larger than the limit of {MOST_BYTES >> 20} MiB. Divide it"
 _ENCRYPTED = "is encrypted. Save a copy without the password"
 _PAGE_BREAK = "\n\n"
 _OLE = b"\xd0\xcf\x11\xe0"  # Office wraps an encrypted file in its older container
+_DECLARED = re.compile(rb"<meta[^<>]+charset|<\?xml[^<>]+encoding", re.I)
 _LINE_END_HYPHEN = "\ufffe"  # PDFium's mark for one
 
 
@@ -53,10 +55,11 @@ def _pages(data: bytes, kind: DocumentKind, encoding: str | None) -> list[str]:
         return _pdf_pages(data)
     if kind == "Word":
         return [_shown_text(_word_as_html(data))]
-    if kind == "HTML" and not encoding:
+    if kind == "HTML" and not encoding and _DECLARED.search(data, 0, 4096):
         from chardet import detect
 
-        encoding = detect(data, max_bytes=len(data) or 1, compat_names=False)["encoding"]  # it reads <meta>
+        # It reads the declaration. As in a browser, Latin-1 stands for cp1252.
+        encoding = detect(data, max_bytes=len(data), compat_names=False, prefer_superset=True)["encoding"]
     text = data.decode(encoding or encoding_of(data)).removeprefix("\ufeff")
     if "\0" in text:
         raise _Unreadable(f"is damaged, or is no {kind} file: it holds NUL bytes")
@@ -88,12 +91,11 @@ def _word_as_html(data: bytes) -> str:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         if sum(entry.file_size for entry in archive.infolist()) > MOST_BYTES:
             raise _Unreadable(_TOO_LARGE)
-    return str(mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda image: []).value)
+    html = str(mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda image: []).value)
+    return re.sub("<(/?)ol>", r"<\1ul>", html)  # mammoth would number a contract's clauses afresh
 
 
 def _shown_text(html: str) -> str:
-    from inscriptis import get_text
-    from inscriptis.css_profiles import CSS_PROFILES
-    from inscriptis.model.config import ParserConfig
+    from batchgen.io.sources.document_html import shown_text
 
-    return str(get_text(html, ParserConfig(css=CSS_PROFILES["strict"]))).strip()
+    return shown_text(html)

@@ -1,5 +1,6 @@
 """Folders of documents that fpdf2 and python-docx wrote."""
 
+import io
 from pathlib import Path
 
 import docx
@@ -67,6 +68,43 @@ def test_each_kind_of_file_is_a_row(project, folder, caplog):
     assert table["text"][4].split() == ["Before", "<i>", "inside", "after"]
     assert table["pages"] == [[0], [0], [0], [0, 19, 21], [0]]
     assert "Left out 1 file" in caplog.text and "in/old.doc" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (
+            b"<table><tr><td>Acme<br>Ltd<td>Bolt<br>AG<tr><td><td>9</table>end",
+            "Acme\nLtd | Bolt\nAG\n\n| 9\n\nend",
+        ),
+        (b"<table><tr><th><p>a long cell</p><th>b\x01<tr><td>c<td>d</table>", "a long cell | b\x01\n\nc | d"),
+        (b"<section>a</section><section>b</section><dl><dt>Fee<dd>9</dl>c<hr>d", "a\nb\nFee\n9\nc\nd"),
+        (b"a<template><p>b</p></template> <i hidden>c</i>d", "a d"),
+        (b"900<sup>1</sup> on the 1<sup>st</sup>", "900^1 on the 1st"),
+        (b"<ol start=5><li>a<li>b</ol><ol type=i><li>c</ol>", "5. a\n 6. b\n  * c"),
+        (b"<font>a " * 1200 + b"<div>" * 300 + b"end", "a " * 1199 + "a\nend"),
+        (b"<html><body>a </body></html><p>b", "a\n\nb"),
+        (b"<p>caf\xe9 \xa35", "café £5"),
+        (b"<meta charset=iso-8859-1>\x935 \x80\x94", "“5 €”"),
+        (b"<!-- nothing -->", ""),
+        (b"<div>" * 3000 + b"lost", None),
+    ],
+    ids=lambda value: "",
+)
+def test_a_page_is_read_whole_and_in_order(page, text):
+    assert parse_document(page, "HTML", None).text == text
+
+
+def test_a_word_file_keeps_each_cell_together_and_gets_no_made_up_numbers():
+    word = docx.Document()
+    for cell, name in zip(word.add_table(1, 2).rows[0].cells, ("Acme", "Bolt"), strict=True):
+        cell.text = name
+        cell.add_paragraph("Ltd")
+    for text, style in (("First", "List Number"), ("aside", None), ("Second", "List Number")):
+        word.add_paragraph(text, style)
+    word.save(file := io.BytesIO())
+    text = parse_document(file.getvalue(), "Word", None).text
+    assert " ".join(text.split()) == "Acme Ltd | Bolt Ltd * First aside * Second"
 
 
 def test_a_file_that_cannot_be_read_fails_alone(project, folder):
