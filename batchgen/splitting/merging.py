@@ -51,7 +51,9 @@ def _merged(values: Sequence[_Value]) -> _Value:
     """A value that the model wrote goes before one that was filled in, and an earlier before an equal one."""
     given = [each for each in values if each.value is not None] or values
     if not all(isinstance(each.value, list) for each in given):
-        return max(given, key=lambda each: (not each.filled, each.confidence or 0.0))
+        return max(
+            given, key=lambda each: (not _is_empty(each.value), not each.filled, each.confidence or 0.0)
+        )
     items: dict[str, Any] = {}
     spans = list[Span]()
     for each in given:
@@ -61,6 +63,11 @@ def _merged(values: Sequence[_Value]) -> _Value:
                 items[key] = item
     least = min((each.confidence for each in given if each.confidence is not None), default=None)
     return _Value(list(items.values()), least, any(each.filled for each in given), spans)
+
+
+def _is_empty(value: Any) -> bool:
+    """An object of nulls and empty lists says no more than null."""
+    return all(map(_is_empty, value.values())) if isinstance(value, dict) else value in (None, [])
 
 
 def _pointer(name: str | None) -> str:

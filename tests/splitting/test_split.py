@@ -139,6 +139,18 @@ def test_a_field_takes_its_most_confident_value_that_the_model_wrote(tmp_path):
     assert (merged["confidence"], merged["filled"]) == ([0.6, 0.5], [])
 
 
+def test_an_object_of_nulls_gives_way_to_one_that_says_something(job):
+    def reply(prompt):
+        found = ["Bob"] * ("Bob" in last_user_turn(prompt))
+        return json.dumps({"party": {"name": (found or [None])[0], "others": found}})
+
+    party = obj(name={"type": ["string", "null"]}, others={"type": "array", "items": {"type": "string"}})
+    job.job(schema=obj(party=party)).rows(["Moss grows on the old wall.\n\nBob waits by the gate."]).run(
+        reply
+    )
+    assert job.column("party") == [{"name": "Bob", "others": ["Bob"]}] and len(job.engine.prompts) == 2
+
+
 def test_a_server_is_asked_pieces_of_estimated_size(job):
     with serving(names) as server:
         job.job(model=server.model(), split={"column": "text", "tokens": 10}).rows([TEXT]).run(None)
