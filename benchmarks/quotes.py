@@ -3,13 +3,15 @@
     python -m benchmarks.quotes docqa.yaml --column passage --rows 150 --input docqa.parquet docqa_zh.parquet
     python -m benchmarks.quotes spans.yaml --column text --rows 150
 
-Rows that share the column's cell are taken together. Both forms run in this process, on one loaded model.
+Rows that share the column's cell are taken together. Both forms run in this process, on one loaded model,
+in turns. The time is the least of the repeats.
 """
 
 import argparse
 import json
 import tempfile
 import time
+from operator import itemgetter
 from pathlib import Path
 
 import pyarrow as pa
@@ -75,6 +77,7 @@ def main() -> None:
     parser.add_argument("job", type=Path)
     parser.add_argument("--column", required=True, help="the one to quote")
     parser.add_argument("--rows", type=int, default=150)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--input", nargs="+", help="Parquet files beside the job, in place of its own")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
@@ -82,10 +85,14 @@ def main() -> None:
     settings = pinned_settings(job, arguments.set)
     for number, name in enumerate(arguments.input or [load_job(job).input.path]):
         table = first_cells(pq.read_table(job.parent / name), column, arguments.rows)
-        if number == 0:  # so that neither form pays for loading the model
-            measure(job, table.slice(0, 1), column, settings, quoted=False)
-        for quoted in (False, True):
-            print(json.dumps({"input": name} | measure(job, table, column, settings, quoted)), flush=True)
+        if number == 0:  # so that neither form pays for loading the model, or for indexing its vocabulary
+            measure(job, table.slice(0, 1), column, settings, quoted=True)
+        turns = [
+            [measure(job, table, column, settings, quoted) for quoted in (False, True)]
+            for _ in range(arguments.repeats)
+        ]
+        for runs in zip(*turns, strict=True):
+            print(json.dumps({"input": name} | min(runs, key=itemgetter("cpu_seconds"))), flush=True)
 
 
 if __name__ == "__main__":
