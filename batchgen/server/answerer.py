@@ -9,13 +9,14 @@ from batchgen.answering.answerer import Answered, Prompt
 from batchgen.answering.retries import ATTEMPTS
 from batchgen.errors import Unfinished
 from batchgen.grammar import Answer
+from batchgen.grammar.json_answers.json_format import JsonFormat
 from batchgen.job.sections import ModelSpec
 from batchgen.questions.checks import Rejection
 from batchgen.server.asking import Replied, Unanswered
 from batchgen.server.client import UNREADABLE, ServerReply
 from batchgen.server.confidence import field_confidences
 from batchgen.server.loop import SendingLoop
-from batchgen.server.reading import read_answer
+from batchgen.server.reading import read_answer, with_exact_quotes
 from batchgen.server.requests import Dialect, own_choices
 from batchgen.store.answers import StoredAnswer
 from batchgen.summary import Summary
@@ -149,6 +150,8 @@ def _answer(prompt: Prompt, replied: Replied) -> Answer:
         return Answer("error", None, reason, retryable=True)
     cut_at = question.max_tokens if reply.finish_reason == "length" else None
     answer = read_answer(question.format, reply.text, wrapped=replied.constraint.wraps, cut_at=cut_at)
+    if isinstance(question.format, JsonFormat) and (cells := prompt.drawn_from):
+        return with_exact_quotes(question.format, answer, cells)
     if answer.text and (choices := own_choices(prompt)) and answer.text not in choices:
         return replace(answer, text=answer.text.strip())
     return answer

@@ -3,14 +3,16 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import pyarrow as pa
 
 from batchgen.grammar import Answer, AnswerFormat
-from batchgen.grammar.answer import Closed
-from batchgen.grammar.json_answers.json_format import JsonFormat
+from batchgen.grammar.answer import Cells, Closed
+from batchgen.grammar.json_answers.json_format import JsonFormat, as_written
 from batchgen.grammar.json_answers.partial import whole_characters
+from batchgen.grammar.json_answers.quotes.mending import respaced
 from batchgen.grammar.text_formats import Choices, FreeText
 from batchgen.server.schemas import WRAPPER, null_for_absent, restored
 from batchgen.text.digits import SpelledFloat
@@ -42,6 +44,18 @@ def read_answer(form: AnswerFormat, text: str, *, wrapped: bool, cut_at: int | N
             return Answer("truncated", closed.text, reason, closed.filled)
         at_budget = f", at the budget of {cut_at:,} tokens" if cut_at else ""
         return Answer("error", None, f"{error}{at_budget}", retryable=True)
+
+
+def with_exact_quotes(form: JsonFormat, answer: Answer, cells: Cells) -> Answer:
+    """Mends their white space, and the one that the budget cut. A quote that is still wrong is retried."""
+    if answer.text is None:
+        return answer
+    before = json.loads(answer.text, parse_float=SpelledFloat)
+    after = respaced(form.root.shapes, before, cells)
+    closed = Closed(answer.text if after == before else as_written(after), answer.filled)
+    whole = form.mend(closed, cells) if answer.status == "truncated" else None
+    text = whole.text if whole and set(whole.filled) <= set(answer.filled) else closed.text
+    return answer if text == answer.text or form.problem(text) else replace(answer, text=text)
 
 
 def _whole(form: AnswerFormat, text: str, wrapped: bool) -> str:

@@ -12,7 +12,7 @@ import pytest
 import batchgen
 from batchgen.errors import JobError
 from batchgen.job.file import load_job
-from tests.support.chat_server import NAME, error, openai, schema_of
+from tests.support.chat_server import NAME, completion, error, openai, schema_of
 from tests.support.embedder import WordEmbedder
 from tests.support.jobs import ROOT, echo, obj
 
@@ -91,6 +91,26 @@ def test_a_quote_is_looked_up_in_its_row(project, serve):
     assert (project.column("said"), project.column("_status")) == (['"red" \\', None], ["ok", "error"])
     assert project.column("_spans")[0] == [{"path": "/said", "column": "text", "start": 2, "end": 9}]
     assert len(server.bodies) == 2 + 4 and "x-quote" not in json.dumps(schema_of(server.bodies[0]))
+
+
+def test_a_quote_takes_its_cells_white_space(project, serve):
+    server = serve(lambda prompt: json.dumps({"said": [" 9 euros a month", "a fee "]}))
+    project.job(schema=obj(said={"type": "array", "items": {"type": "string", "x-quote": "text"}}))
+    project.rows(["19 euros  a month? No, a fee of 9\xa0euros a\r\nmonth"]).run(None)
+    assert project.column("said") == [["9\xa0euros a\r\nmonth", "a fee"]] and len(server.bodies) == 1
+    assert [span["start"] for span in project.column("_spans")[0]] == [32, 23]
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [("red", ("truncated", "heron\nwaits")), ("pink", ("error", None))]
+)
+def test_a_quote_cut_at_the_budget_is_still_exact(project, serve, first, expected):
+    serve(lambda prompt: completion(f'{{"a": "{first}", "b": "heron waits pati', "length"))
+    quote = {"type": ["string", "null"], "x-quote": "text"}
+    project.job(schema=obj(a=quote, b=quote), max_error_rate=1).rows(["a red heron\nwaits patiently"]).run(
+        None
+    )
+    assert (*project.column("_status"), *project.column("b")) == expected
 
 
 def test_a_rows_own_choices_are_its_constraint(project, serve):

@@ -1,15 +1,34 @@
-"""Makes the quotes exact in an answer that was closed without the model."""
+"""Makes the quotes exact in an answer that was closed without the model, or written without the mask."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchgen.grammar.json_answers.quotes.source import QuotedCell
 from batchgen.grammar.json_answers.quotes.spans import occurrences, parts, quote_among
+from batchgen.grammar.json_answers.quotes.words import is_edge
 from batchgen.grammar.schema.shapes import Shape, shape_admits
 
 
 class NothingToQuote(Exception):
     """The schema needs a quote that the cell does not have."""
+
+
+def respaced(shapes: Sequence[Shape], value: Any, cells: Mapping[str, str]) -> Any:
+    """A quote that differs from its cell only in white space, as at a line break, takes the cell's."""
+    if isinstance(value, str) and (shape := quote_among(shapes)):
+        cell = cells[str(shape.quote)]
+        if not value.strip() or any(occurrences(cell, value.strip(), whole=True)):
+            return value.strip()
+        places = [found.span() for found in re.finditer(r"\s+".join(map(re.escape, value.split())), cell)]
+        places.sort(key=lambda place: not all(is_edge(cell, at) for at in place))
+        return cell[slice(*places[0])] if places else value
+    if not isinstance(value, list | dict):
+        return value
+    changed: Any = value.copy()
+    for step, inner, part in parts(shapes, value):
+        changed[step] = respaced(inner, part, cells)
+    return changed
 
 
 def mended(shapes: Sequence[Shape], value: Any, cells: Mapping[str, str]) -> Any:
