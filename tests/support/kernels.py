@@ -7,6 +7,7 @@ import torch
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.builds import WITH_INT16, usable_builds
 from batchgen.engine.kernels.interface import HeadNorm, Heads
+from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.pages import PagePool
 from batchgen.engine.request import Request
 from batchgen.engine.scheduler import Limits, Scheduler
@@ -25,6 +26,16 @@ NATIVE_CASES = [
 def assert_close(actual, expected, dtype, slack=1):
     tolerance = TOLERANCES[dtype] * slack
     torch.testing.assert_close(actual.cpu(), expected.cpu(), atol=tolerance, rtol=tolerance)
+
+
+def on_a_lost_device(rank):
+    """Kernels for a shard's own process, in which every wait for the device fails from now on."""
+
+    def fail(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    torch.cpu.synchronize = fail
+    return ReferenceKernels(torch.float32)
 
 
 def check_rowwise(pair, width, rows=37):

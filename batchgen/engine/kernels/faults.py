@@ -19,7 +19,7 @@ class DeviceLost(BatchgenError):
 
 
 def raise_if_lost(device: torch.device, during: str, remedy: str = AVOID_KERNELS) -> None:
-    """To be called after something has failed on `device`."""
+    """It waits for whatever the device is running."""
     try:
         torch.get_device_module(device).synchronize(device)
     except RuntimeError as error:

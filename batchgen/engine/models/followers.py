@@ -21,7 +21,7 @@ from batchgen.errors import BatchgenError
 # In seconds. They are counted in the watcher's ticks, so that time spent suspended does not count.
 LONGEST_SILENCE = 30
 LONGEST_WAIT = 600  # for a step, while every process is alive
-_TICK, _HEARTBEAT, _LAST_WORDS, _LONGEST_ABORT = 0.1, 0.2, 2, 10
+_TICK, _HEARTBEAT, _IDLE, _LAST_WORDS, _LONGEST_ABORT = 0.1, 0.2, 1, 2, 10
 
 _MEMORY_ADVICE = (
     "Finished answers are saved. "
@@ -159,7 +159,9 @@ class Leader:
         self._pipe, self._lock, self._is_ready = Connection(0), threading.Lock(), False
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def receive(self) -> Any:
+    def receive(self, while_idle: Callable[[], object] = lambda: None) -> Any:
+        while not self._pipe.poll(_IDLE):
+            while_idle()
         return self._pipe.recv()
 
     def ready(self) -> None:

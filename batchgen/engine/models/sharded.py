@@ -144,7 +144,8 @@ def hold_shard(leader: Leader) -> None:
         group.join(job.meeting, job.rank, job.size, kernels.device)
         caches: dict[tuple[int, ...], DecoderCache] = {}
         while True:
-            arrays, key, live = leader.receive()
+            # A kernel may fail after the step's last launch, and the leader would then wait for its sums.
+            arrays, key, live = leader.receive(partial(raise_if_lost, kernels.device, "a step"))
             caches = {each: caches[each] for each in live if each in caches}
             if key not in caches:
                 caches[key] = decoder.new_cache(*key[1:])

@@ -10,15 +10,19 @@ import torch
 
 from batchgen.answering import engines
 from batchgen.answering.local import LocalAnswerer
+from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import sample_batch
 from batchgen.engine.loader import load_model
 from batchgen.engine.models import followers
+from batchgen.engine.models.sharded import ShardedModel
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
 from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import branching_prompts, load, run
+from tests.support.jobs import ROOT
+from tests.support.kernels import on_a_lost_device
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("transformers")]
 
@@ -80,6 +84,15 @@ def test_a_lost_shard_stops_a_job_which_keeps_its_answers_and_goes_on_when_run_a
         assert model.broken and model.followers.processes[0].wait(60) == -signal.SIGKILL
     summary = project.job(engine={"device": "cpu"}).run(None)
     assert (summary.reused, summary.generated) == (6, 6) and project.table() == expected
+
+
+def test_a_follower_whose_device_fails_between_launches_says_so(tiny_model, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    source = find_model(ModelSpec(name=tiny_model), tiny_model).source
+    model = ShardedModel(source, 2, ReferenceKernels(torch.float32), on_a_lost_device)
+    model.followers.processes[0].wait(60)
+    with pytest.raises(BatchgenError, match="shard 1: the GPU failed .*`engine.kernels: reference`"):
+        model.forward(sample_batch([([0], 0, 3)]), model.new_cache(2))
 
 
 def test_a_followers_own_error_is_the_one_reported(tiny_model):
