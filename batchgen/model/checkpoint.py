@@ -11,7 +11,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.io.disk import replacing
@@ -38,6 +38,7 @@ _MODEL_FILES = (*SMALL_FILES, QUANTIZATION_CONFIG, *OLDER_TOKENIZER_FILES, *CODE
 HUB_CHECK_SECONDS = 1.5
 HUB_WAITS = (1.0, 3.0, 9.0)
 _HUB_IS_BUSY = (429, 500, 502, 503, 504)
+_Fetched = TypeVar("_Fetched")
 
 _FORMAT_ADVICE = (
     "Name a model with safetensors weights, or a GGUF file: `model: PATH.gguf`, or `{name, file}` on the Hub."
@@ -173,14 +174,29 @@ def _find(name: str, revision: str | None, base: Path) -> Checkpoint:
 def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool = False) -> Path:
     """Once a commit's files are in the Hub's cache, this needs no network."""
     import huggingface_hub as hub
-    from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    logging.getLogger(hub.snapshot_download.__module__).addFilter(_is_news)
     as_set = progress or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
+    with nullcontext() if as_set else disable_progress_bars():
+        download = partial(hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns))
+        return Path(str(from_hub(name, revision, download)))
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A repository need not have any of the files asked for, and one of GGUF files seldom does."""
+    return not record.getMessage().startswith("No files matched")
+
+
+def from_hub(name: str, revision: str | None, download: Callable[[], _Fetched]) -> _Fetched:
+    """Tries again while the Hub is busy, and turns the library's errors into ours."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
     try:
-        with nullcontext() if as_set else disable_progress_bars():
-            download = partial(hub.snapshot_download, name, revision=revision, allow_patterns=list(patterns))
-            return Path(str(_patiently(download)))
+        return _patiently(download)
+    except BatchgenError:
+        raise
     except errors.GatedRepoError as error:
         raise JobError(f"{name} is gated. Accept its terms on the Hub and set HF_TOKEN.") from error
     except errors.RevisionNotFoundError as error:
@@ -204,7 +220,7 @@ def _snapshot(name: str, revision: str | None, patterns: Sequence[str], *, progr
         raise BatchgenError(f"cannot download {name}: {str(error).partition(chr(10))[0]}") from error
 
 
-def _patiently(download: Callable[[], object]) -> object:
+def _patiently(download: Callable[[], _Fetched]) -> _Fetched:
     """The library tries a file again by itself, but not the listing that comes first."""
     for seconds in HUB_WAITS:
         try:

@@ -12,9 +12,9 @@ from pathlib import Path
 import gguf
 
 from batchgen.engine.models.quantized.gguf_config import gguf_config, unsupported_gguf
-from batchgen.errors import BatchgenError, JobError
+from batchgen.errors import JobError
 from batchgen.job.sections import ModelSpec
-from batchgen.model.checkpoint import Checkpoint, Note, cached_digest, find_repository
+from batchgen.model.checkpoint import Checkpoint, Note, cached_digest, find_repository, from_hub
 from batchgen.model.gguf_tokenizer import gguf_tokenizer
 from batchgen.model.stamps import Stamps
 from batchgen.version import __version__
@@ -71,19 +71,21 @@ class GgufCheckpoint(Checkpoint):
         if self._path.exists():
             yield self._path
             return
+        start, size = from_hub(self.name, self.commit, self._start_on_hub)
+        with tempfile.NamedTemporaryFile(suffix=".gguf") as sparse:
+            sparse.write(start)
+            sparse.truncate(size)
+            yield Path(sparse.name)
+
+    def _start_on_hub(self) -> tuple[bytes, int]:
+        """Its first bytes, and its size."""
         from huggingface_hub import HfFileSystem
 
-        with tempfile.NamedTemporaryFile(suffix=".gguf") as sparse:
-            try:
-                with HfFileSystem().open(f"{self.name}@{self.commit}/{self.file}", "rb") as remote:
-                    sparse.write(remote.read(HEADER_BYTES))
-                    sparse.truncate(remote.size)
-            except FileNotFoundError as error:
-                raise JobError(f"{self.name} has no file {self.file}. Check `model.file`.") from error
-            except Exception as error:  # the Hub's client has errors of its own
-                cause = str(error).partition("\n")[0]
-                raise BatchgenError(f"cannot download {self.file} of {self.name}: {cause}") from error
-            yield Path(sparse.name)
+        try:
+            with HfFileSystem().open(f"{self.name}@{self.commit}/{self.file}", "rb") as remote:
+                return remote.read(HEADER_BYTES), remote.size
+        except FileNotFoundError as error:
+            raise JobError(f"{self.name} has no file {self.file}. Check `model.file`.") from error
 
 
 def find_gguf(spec: ModelSpec, base: Path, pinned: str | None) -> GgufCheckpoint:

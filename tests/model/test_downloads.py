@@ -7,11 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfFileSystem, constants
 
-from batchgen.errors import BatchgenError, Unfinished
+from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.job.sections import ModelSpec
 from batchgen.model import checkpoint
+from batchgen.model.gguf_file import find_gguf
+from tests.support.gguf_files import write_small_gguf
 
 NAME, COMMIT = "scripted/model", "c" * 40
 
@@ -62,7 +64,9 @@ def hub(tiny_model, tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setattr("time.sleep", lambda seconds: None)
+        HfFileSystem.clear_instance_cache()  # each knows one address
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -102,3 +106,22 @@ def test_a_download_that_fails_midway_is_never_used_and_is_finished_later(hub, t
         download(tmp_path)
     hub.fault, hub.cut = lambda path: None, ()
     assert download(tmp_path) == hub.files
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("place", ["/api/", "a.gguf"])
+def test_the_header_of_a_gguf_file_is_tried_again_too(hub, tmp_path, caplog, status, place):
+    hub.files = {"a.gguf": write_small_gguf(tmp_path / "a.gguf").read_bytes()}
+    found = find_gguf(ModelSpec(name=NAME, file="a.gguf"), tmp_path, None)
+    hub.fault = lambda path: status if place in path else None
+    with pytest.raises(Unfinished, match=f"busy \\(HTTP {status}\\)"):
+        found.json("config.json")
+    left = [status] * len(checkpoint.HUB_WAITS)
+    hub.fault = lambda path: left.pop() if left and place in path else None
+    assert found.json("config.json")["model_type"] == "llama" and not left
+    assert "No files matched" not in caplog.text
+
+
+def test_a_gguf_file_that_the_repository_lacks_is_named(hub, tmp_path):
+    with pytest.raises(JobError, match="has no file b.gguf"):
+        find_gguf(ModelSpec(name=NAME, file="b.gguf"), tmp_path, None).json("config.json")
