@@ -15,7 +15,7 @@ from batchgen.engine.kernels.int8 import NativeInt8Kernels, ReferenceInt8Kernels
 from batchgen.engine.kernels.interface import Kernels
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
-from batchgen.engine.models.build import build_model
+from batchgen.engine.models.build import build_model, with_plain_weights
 from batchgen.engine.models.config import ModelSource
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import PAGE_SIZE, PagePool
@@ -107,6 +107,8 @@ def load_model(source: ModelSource, settings: EngineSettings, precision: Precisi
 def _build(
     source: ModelSource, settings: EngineSettings, precision: Precision, kernels: Kernels
 ) -> BuiltModel:
+    if precision.dtype == "float32":
+        source = with_plain_weights(source)
     size, device = settings.tensor_parallel, kernels.device
     if size == 1:
         return build_model(source, kernels)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from batchgen.engine.batch import Batch
+from batchgen.engine.kernels.int4 import Int4Matrix
 from batchgen.engine.kernels.interface import (
     Activation,
     DeltaRule,
@@ -19,6 +20,7 @@ from batchgen.engine.kernels.interface import (
 from batchgen.engine.kernels.library import Library, address, arguments
 from batchgen.engine.kernels.matrices import ACTIVATIONS, Matrix, float_matrix, int16_matrix
 from batchgen.engine.kernels.onednn import OneDnnLinear, has_amx
+from batchgen.engine.kernels.packed import Packed
 from batchgen.engine.pages import PAGE_SIZE
 
 WIDEST_VECTOR = 16  # floats; the cache pads a head to a multiple of this
@@ -66,6 +68,9 @@ class NativeKernels:
             both = OneDnnLinear(weight, bias)
             return lambda x: self.gate(both(x), activation)
         return self._matrix(weight, bias, self.dtype, activation)
+
+    def packed_linear(self, weight: Packed, bias: Tensor | None, activation: Activation | None) -> Linear:
+        return Int4Matrix(self.library, weight, bias, self.dtype, activation)
 
     def output_head(self, weight: Tensor) -> OutputHead:
         whole = self._matrix(weight, None, torch.float32)

@@ -1,16 +1,19 @@
 """Builds a model on a set of kernels, by whichever path its config has chosen."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import Kernels
+from batchgen.engine.kernels.packed import keeps_packed
 from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.config import DecoderConfig, ModelSource
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
-from batchgen.engine.models.refusals import too_big
+from batchgen.engine.models.quantized.sizes import packed_size
+from batchgen.engine.models.refusals import Need, too_big
 from batchgen.engine.models.smoothing import build_smoothed
 from batchgen.engine.models.weights import Weights, open_tensors
 from batchgen.engine.resources import free_memory
@@ -21,6 +24,14 @@ def build_model(source: ModelSource, kernels: Kernels) -> BuiltModel:
     if isinstance(kernels, NativeInt8Kernels):
         return build_smoothed(partial(_assemble, source), kernels)
     return _assemble(source, kernels)
+
+
+def with_plain_weights(source: ModelSource) -> ModelSource:
+    """4-bit matrices too are unpacked, so that their products do not round the activations."""
+    if (quantization := source.config.quantization) is None:
+        return source
+    config = replace(source.config, quantization=replace(quantization, may_stay_packed=False))
+    return replace(source, config=config)
 
 
 def _assemble(source: ModelSource, kernels: Kernels) -> BuiltModel:
@@ -48,9 +59,12 @@ def check_size(source: ModelSource, kernels: Kernels, shards: int = 1) -> None:
     narrow = config.stored_dtype == "bfloat16" and not source.adapter and not unpacked
     fewest = 2 if on_gpu or (quantization and not fused) else 1  # transformers holds it all unpacked at first
     bytes_each = max(fewest, kernels.bytes_per_weight(torch.bfloat16 if narrow else torch.float32))
-    besides = 0
-    if isinstance(config, DecoderConfig) and quantization and quantization.method == "gguf" and not on_gpu:
-        besides = 4 * config.vocab_size * config.hidden_size  # the embedding, elsewhere a view of its file
+    need = Need(config.num_parameters, bytes_each)
+    if isinstance(config, DecoderConfig) and quantization:
+        if quantization.may_stay_packed and keeps_packed(kernels) and not source.adapter:
+            need = Need(config.num_parameters, bytes_each, *packed_size(config, quantization))
+        if quantization.method == "gguf" and not on_gpu:  # elsewhere the embedding is a view of its file
+            need = replace(need, besides=quantization.header["tensors"]["embed_tokens.weight"]["bytes"])
     room = {}
     if not on_gpu or not fused:  # transformers loads into the host's memory
         room["this machine"] = free_memory()
@@ -59,5 +73,5 @@ def check_size(source: ModelSource, kernels: Kernels, shards: int = 1) -> None:
         place = "the GPU" if shards == 1 else f"this set of {shards} GPUs"
         room[place] = shards * (torch.cuda.mem_get_info(kernels.device)[0] + unused)
     for place, free in room.items():
-        if config.num_parameters * bytes_each + besides > free:
-            raise too_big(config, bytes_each, besides, free, place, fewest=fewest, shardable=on_gpu and fused)
+        if need.total > free:
+            raise too_big(config, need, free, place, fewest=fewest, shardable=on_gpu and fused)

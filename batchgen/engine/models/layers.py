@@ -1,18 +1,31 @@
 """Turns a checkpoint's tensors into the fused decoder's layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from batchgen.engine.kernels.interface import HeadNorm, Heads, Kernels, Linear, OutputHead
+from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels, Linear, OutputHead
+from batchgen.engine.kernels.packed import Packed, keeps_packed, plain, stack
 from batchgen.engine.models.config import DecoderConfig, LayerConfig
 from batchgen.engine.models.delta import DeltaMixer, load_delta_mixer
-from batchgen.engine.models.shard import Shard, WeightAndBias, mlp_units
+from batchgen.engine.models.shard import Shard, mlp_units
+from batchgen.engine.models.tensors import Rows
 from batchgen.engine.models.weights import Weights
 from batchgen.errors import JobError
 
 OTHER_MODALITIES = ("vision_tower", "visual", "multi_modal_projector", "vision_model", "connector")
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    weight: Tensor | Packed  # [outputs, inputs]
+    bias: Tensor | None
+
+    def with_rows(self, change: Callable[[Tensor], Tensor]) -> "_Matrix":
+        weight = self.weight.with_rows(change) if isinstance(self.weight, Packed) else change(self.weight)
+        return _Matrix(weight, None if self.bias is None else change(self.bias))
 
 
 @dataclass(frozen=True)
@@ -40,16 +53,16 @@ class LayerLoader:
         self._weights = weights
         self._kernels = kernels
 
-    def embedding_and_head(self) -> tuple[Tensor, OutputHead]:
+    def embedding_and_head(self) -> tuple[Rows, OutputHead]:
         config, weights, kernels = self._config, self._weights, self._kernels
         shape = (config.vocab_size, config.hidden_size)
-        # On the CPU the embedding stays a view of its file, of which only the rows in use take memory.
-        embedding = weights.get("embed_tokens.weight", *shape)
         tied = config.tied_embeddings and "lm_head.weight" not in weights
-        if kernels.device.type != "cpu":
-            embedding = embedding.to(kernels.device, kernels.dtype)
+        if kernels.device.type == "cpu":  # a view of its file, of which only the rows in use take memory
+            embedding = weights.rows("embed_tokens.weight", *shape)
+        else:
+            embedding = whole = weights.get("embed_tokens.weight", *shape).to(kernels.device, kernels.dtype)
             if tied and not weights.adapter:
-                return embedding, kernels.output_head(embedding)
+                return whole, kernels.output_head(whole)
         head = weights.get("lm_head.weight", *shape, stored_as="embed_tokens.weight" if tied else None)
         return embedding, kernels.output_head(head[:1] if self._shard.rank else head)  # the first chooses
 
@@ -66,7 +79,7 @@ class LayerLoader:
             gate_up = self._stacked(f"{name}.mlp", hidden, gate_up_proj=2 * inner)
         else:
             gate_up = self._stacked(f"{name}.mlp", hidden, gate_proj=inner, up_proj=inner)
-        down = shard.second_matrix(kernels, self._stacked(f"{name}.mlp", inner, down_proj=hidden), units)
+        down = self._second(self._stacked(f"{name}.mlp", inner, down_proj=hidden), units)
         mlp_norm = f"{name}.post_attention_layernorm"
         if config.output_norms:
             mixer = replace(mixer, out=self._normalised(mixer.out, mlp_norm))
@@ -76,9 +89,7 @@ class LayerLoader:
             mixer_norm=self.norm(f"{name}.input_layernorm", hidden),
             mixer=mixer,
             mlp_norm=self.norm(mlp_norm, hidden),
-            gate_up=kernels.gated_linear(
-                *shard.first_matrix(gate_up, units, inner, inner), config.activation
-            ),
+            gate_up=self._first(gate_up, units, inner, inner, activation=config.activation),
             down=down,
         )
 
@@ -105,24 +116,22 @@ class LayerLoader:
             self._weights.adapter.refuse_leftovers(apart_from=OTHER_MODALITIES)
 
     def _attention(self, name: str, layer: LayerConfig) -> Attention:
-        config, kernels, shard = self._config, self._kernels, self._shard
+        config, shard = self._config, self._shard
         hidden, units = config.hidden_size, config.num_kv_heads
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         gate = norm = None
         if f"{name}.qkv_proj.weight" in self._weights:
             matrix = self._stacked(name, hidden, qkv_proj=queries + 2 * keys)
         elif config.gated_attention:
-            weight, bias = self._stacked(name, hidden, q_proj=2 * queries, k_proj=keys, v_proj=keys)
-            rows = torch.arange(len(weight))  # each head's queries are followed by its gates
+            both = self._stacked(name, hidden, q_proj=2 * queries, k_proj=keys, v_proj=keys)
+            rows = torch.arange(both.weight.shape[0])  # each head's queries are followed by its gates
             is_gate = (rows < 2 * queries) & (rows // config.head_dim % 2 == 1)
-            matrix, gates = (
-                (weight[own], bias if bias is None else bias[own]) for own in (~is_gate, is_gate)
-            )
-            gate = kernels.linear(*shard.first_matrix(gates, units))
+            matrix = both.with_rows(lambda x: x[~is_gate])
+            gate = self._first(both.with_rows(lambda x: x[is_gate]), units)
         else:
             matrix = self._stacked(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys)
-        qkv = kernels.linear(*shard.first_matrix(matrix, units, queries, keys, keys))
-        out = shard.second_matrix(kernels, self._stacked(name, queries, o_proj=hidden), units)
+        qkv = self._first(matrix, units, queries, keys, keys)
+        out = self._second(self._stacked(name, queries, o_proj=hidden), units)
         if config.head_norms:
             query, key = (self.norm(f"{name}.{part}", config.head_dim) for part in ("q_norm", "k_norm"))
             norm = HeadNorm(query, key, config.norm_epsilon)
@@ -131,13 +140,40 @@ class LayerLoader:
         heads = Heads(*shape, config.attention_scale, layer.window, config.attention_softcap, norm)
         return Attention(qkv, heads, layer.rope, gate, out)
 
-    def _stacked(self, block: str, inputs: int, **outputs: int) -> WeightAndBias:
+    def _stacked(self, block: str, inputs: int, **outputs: int) -> _Matrix:
         """One weight and bias for several matrices that have the same input."""
         weights, parts = self._weights, {f"{block}.{name}": size for name, size in outputs.items()}
-        weight = torch.cat([weights.get(f"{part}.weight", size, inputs) for part, size in parts.items()])
+        read = weights.packed if keeps_packed(self._kernels) else weights.get
+        weight = stack([read(f"{part}.weight", size, inputs) for part, size in parts.items()])
         if not any(f"{part}.bias" in weights for part in parts):
-            return weight, None
-        return weight, torch.cat([weights.get(f"{part}.bias", size) for part, size in parts.items()])
+            return _Matrix(weight, None)
+        return _Matrix(weight, torch.cat([weights.get(f"{part}.bias", size) for part, size in parts.items()]))
+
+    def _first(
+        self, matrix: _Matrix, units: int, *sections: int, activation: Activation | None = None
+    ) -> Linear:
+        """This shard's outputs of a block's first matrix."""
+        own, kernels = matrix.with_rows(lambda x: self._shard.cut(x, units, *sections)), self._kernels
+        if isinstance(own.weight, Packed) and keeps_packed(kernels):
+            return kernels.packed_linear(own.weight, own.bias, activation)
+        weight = plain(own.weight)
+        return (
+            kernels.gated_linear(weight, own.bias, activation)
+            if activation
+            else kernels.linear(weight, own.bias)
+        )
+
+    def _second(self, matrix: _Matrix, units: int) -> Linear:
+        """A block's second matrix, of which this shard has some inputs."""
+        weight, kernels, shard = matrix.weight, self._kernels, self._shard
+        if isinstance(weight, Packed) and keeps_packed(kernels):
+            if shard.size == 1:
+                return kernels.packed_linear(weight, matrix.bias, None)
+            share, width = shard.share(units), weight.shape[1] // units
+            if own := weight.with_inputs(share.start * width, share.stop * width):
+                linear = kernels.packed_linear(own, None if shard.rank else matrix.bias, None)
+                return lambda x: shard.add_up(linear(x))
+        return shard.second_matrix(kernels, (plain(weight), matrix.bias), units)
 
     def _normalised(self, linear: Linear, name: str) -> Linear:
         kernels, epsilon = self._kernels, self._config.norm_epsilon

@@ -1,6 +1,7 @@
 """Why a model cannot run, and what would. All of these come before its weights are fetched."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from batchgen.engine.models.config import ModelConfig
@@ -55,22 +56,37 @@ def refuse_unmergeable(settings: Mapping[str, Any]) -> None:
         raise JobError(f"the adapter uses `{used[0]}`, which cannot be merged here. {advice}")
 
 
+@dataclass(frozen=True)
+class Need:
+    """The memory that a model's weights take."""
+
+    weights: int
+    bytes_each: int  # for those that do not stay packed
+    packed: int = 0
+    packed_bytes: int = 0
+    besides: int = 0
+
+    @property
+    def total(self) -> int:
+        return (self.weights - self.packed) * self.bytes_each + self.packed_bytes + self.besides
+
+
 def too_big(
-    config: ModelConfig, bytes_each: int, besides: int, free: int, place: str, *, fewest: int, shardable: bool
+    config: ModelConfig, need: Need, free: int, place: str, *, fewest: int, shardable: bool
 ) -> JobError:
-    """`besides` is what loading takes apart from `bytes_each`, which no setting brings below `fewest`."""
-    parameters, room = config.num_parameters, max(0, free - besides)
+    """No setting brings a weight below `fewest` bytes."""
+    room, usual = max(0, free - need.besides), (need.total - need.besides) / need.weights
     smaller = [
         setting
         for size, setting in ((2, "`model.dtype: bfloat16`"), (1, "`model.quantize: int8`"))
-        if fewest <= size < bytes_each and parameters * size <= room
+        if fewest <= size < usual and need.weights * size <= room
     ] + ["`engine.tensor_parallel` to spread it over more GPUs"] * shardable
     way_out = f"Set {smaller[0]}, or use" if smaller else "Use"
-    need = f"{(parameters * bytes_each + besides) / 1e9:,.1f} GB"
-    if config.quantization:
-        need += f" once they are unpacked from {config.quantization.method}"
+    amount = f"{need.total / 1e9:,.1f} GB"
+    if config.quantization and not need.packed:
+        amount += f" once they are unpacked from {config.quantization.method}"
     return JobError(
-        f"the model's {parameters / 1e9:.3g} billion weights need {need}, "
+        f"the model's {need.weights / 1e9:.3g} billion weights need {amount}, "
         f"and {place} has {free / 1e9:,.1f} GB free. {way_out} a machine with more memory, or a model "
-        f"of under {room / bytes_each / 1e9:.3g} billion."
+        f"of under {room / usual / 1e9:.3g} billion."
     )

@@ -9,6 +9,7 @@ from typing import Protocol
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from batchgen.engine.kernels.packed import Packed
 from batchgen.errors import JobError
 
 PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
@@ -19,6 +20,13 @@ _WRAPPERS = re.compile(r"^(?:(?:base_model|model|language_model|text_model|trans
 def short_name(name: str) -> str:
     """A tensor's name within the text model. What wraps it differs by checkpoint, and by who saved it."""
     return _WRAPPERS.sub("", name)
+
+
+class Rows(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, rows: Tensor, /) -> Tensor: ...
 
 
 class TensorReader(Protocol):
@@ -37,6 +45,12 @@ class TensorReader(Protocol):
     def unread(self) -> list[str]: ...
 
     def read(self, name: str) -> Tensor: ...
+
+    def read_packed(self, name: str) -> Tensor | Packed:
+        """A matrix, which is left in 4 bits if it can be."""
+
+    def read_rows(self, name: str) -> Rows:
+        """A matrix of which only some rows are ever wanted, and which should take little memory."""
 
 
 @dataclass(frozen=True)
@@ -84,3 +98,5 @@ class Tensors:
         with safe_open(place.file, "pt") as opened:
             tensor: Tensor = opened.get_tensor(place.name)
         return tensor
+
+    read_packed = read_rows = read

@@ -1,6 +1,7 @@
 // The C interface that native.py loads. It is compiled once for each instruction set, and uses neither
 // Python's nor torch's ABI. OpenMP resolves to the runtime that torch loaded, so they share one thread pool.
 #include "attention.h"
+#include "int4.h"
 #include "int8.h"
 #include "linear.h"
 #include "recurrence.h"
@@ -36,6 +37,10 @@ KERNEL(linear_int8_bfloat16_bfloat16, Product, linear_int8<bf16, bf16, false>)
 KERNEL(linear_int8_dot_float32_float32, Product, linear_int8<float, float, true>)
 KERNEL(linear_int8_dot_bfloat16_float32, Product, linear_int8<bf16, float, true>)
 KERNEL(linear_int8_dot_bfloat16_bfloat16, Product, linear_int8<bf16, bf16, true>)
+KERNEL(linear_int4_float32, Product, linear_int4<float, false>)
+KERNEL(linear_int4_bfloat16, Product, linear_int4<bf16, false>)
+KERNEL(linear_int4_dot_float32, Product, linear_int4<float, true>)
+KERNEL(linear_int4_dot_bfloat16, Product, linear_int4<bf16, true>)
 KERNEL(linear_float32_float32_float32, Product, linear<float, float, float>)
 KERNEL(linear_float32_bfloat16_float32, Product, linear<float, bf16, float>)
 KERNEL(linear_bfloat16_bfloat16_float32, Product, linear<bf16, bf16, float>)

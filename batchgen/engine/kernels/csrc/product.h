@@ -16,9 +16,11 @@ struct Product {
   const int32_t* sums;  // for int8: of each column's weights
   const float* factors;  // for int8: [depth]
   void* out;            // [rows][columns]
+  const int32_t* order;  // for int4: the channel of x at each depth, or null
   int64_t rows, depth, columns;
   // With an activation, the left half of each panel is the gate of its right half, and `columns` counts pairs.
   Activation activation;
+  int64_t group;  // for int4: the channels that share a scale
 
   int64_t panel_width() const { return activation == kNone ? kTileColumns : kTileColumns / 2; }
   int64_t num_panels() const { return ceil_div(columns, panel_width()); }

@@ -1,1 +1,1 @@
-"""Quantized checkpoints, whose matrices are unpacked as they load."""
+"""Quantized checkpoints. 4-bit matrices can stay packed, and the others are unpacked as they load."""

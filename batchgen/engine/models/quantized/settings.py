@@ -1,5 +1,6 @@
 """Reads how a checkpoint is quantized from its config, and refuses what cannot be read. Loads no torch."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,6 +10,8 @@ from batchgen.errors import JobError
 Raw = Mapping[str, Any]
 
 INTEGER_BITS = (2, 4, 8)
+LEAST_GROUP, LARGEST_GROUP = 32, 128  # of a matrix that stays packed
+GGUF_PACKED = dict.fromkeys(("Q4_0", "Q4_1", "Q4_K"), LEAST_GROUP)  # types, and their groups
 _KEYS = ("quantization_config", "compression_config", "quantization")
 _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
@@ -22,11 +25,18 @@ class Quantization:
     blocks: frozenset[tuple[int, int]] = frozenset()  # the outputs and inputs that share a scale
     needs_zero_points: bool = False
     header: Raw = field(default_factory=dict, repr=False)  # of a GGUF file
+    may_stay_packed: bool = True
 
     @property
     def by_transformers(self) -> bool:
         """Whether transformers unpacks it, always to bf16."""
         return self.method == "mxfp4"
+
+
+def common_group(size: int, inputs: int) -> int | None:
+    """What groups of `size` are split into, to stay packed. None if they cannot be."""
+    group = LARGEST_GROUP if size >= inputs else math.gcd(size, LARGEST_GROUP)
+    return None if group % LEAST_GROUP or inputs % LEAST_GROUP else group
 
 
 def read_quantization(raw: Raw) -> Quantization | None:

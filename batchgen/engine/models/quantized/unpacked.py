@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from batchgen.engine.kernels.packed import Packed, plain
 from batchgen.engine.models.quantized.formats import FORMATS, Format
 from batchgen.engine.models.quantized.settings import Quantization
 from batchgen.engine.models.tensors import PLAIN_DTYPES, Tensors
@@ -27,10 +29,10 @@ class UnpackedTensors:
         self._stored, self._settings = stored, settings
         self._matrices = dict(_find_matrices(stored, FORMATS[settings.method]))
         parts = {name for matrix in self._matrices.values() for name in matrix.parts.values()}
-        plain = [name for name in stored if name not in parts and not _FOR_ACTIVATIONS.search(name)]
-        refuse_packed(stored, plain)
+        others = [name for name in stored if name not in parts and not _FOR_ACTIVATIONS.search(name)]
+        refuse_packed(stored, others)
         # The stored tensor behind each name.
-        self._names = {name: name for name in plain} | {
+        self._names = {name: name for name in others} | {
             name: matrix.parts[matrix.format.values] for name, matrix in self._matrices.items()
         }
 
@@ -52,11 +54,22 @@ class UnpackedTensors:
         return [name for name, stored in self._names.items() if stored in unread]
 
     def read(self, name: str) -> Tensor:
+        return plain(self._read(name, keep_packed=False))
+
+    read_rows = read
+
+    def read_packed(self, name: str) -> Tensor | Packed:
+        return self._read(name, keep_packed=self._settings.may_stay_packed)
+
+    def _read(self, name: str, *, keep_packed: bool) -> Tensor | Packed:
         if (matrix := self._matrices.get(name)) is None:
             return self._stored.read(name)
         parts = {part: self._stored.read(stored) for part, stored in matrix.parts.items()}
         try:
-            return matrix.format.unpack(parts, self._settings)
+            found = matrix.format.read(parts, self._settings)
+            if parts[matrix.format.values].dim() == 3:
+                return torch.stack([each.unpacked() for each in found])
+            return (keep_packed and found[0].packed()) or found[0].unpacked()
         except KeyError as error:
             raise _incomplete(name, error.args[0]) from error
         except (ValueError, IndexError, RuntimeError, TypeError) as error:

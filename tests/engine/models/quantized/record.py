@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-OUTPUTS, INPUTS, GROUP = 32, 64, 16
+OUTPUTS, INPUTS, GROUP = 32, 64, 32
 
 
 def alone(name):

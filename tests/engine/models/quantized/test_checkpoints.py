@@ -2,16 +2,24 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.models import build
+from batchgen.engine.models.layers import LayerLoader
+from batchgen.engine.models.shard import Shard
 from batchgen.errors import JobError
+from batchgen.job.sections import ModelSpec
+from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import assert_matches, branching_prompts, edit_config, load, run
 from tests.support.models import write_model
+from tests.support.packed import assert_nearly_the_same, spy_on
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -34,23 +42,23 @@ def by_tensor(weight):
     return {"weight": values, "weight_scale": scale, "input_scale": torch.ones(())}, values.float() * scale
 
 
-def as_gptq(weight):
+def as_gptq(weight, size=16, reordered=True):
+    """Matrices of one width get the same order, as those with the same input do from GPTQ."""
     outputs, inputs = weight.shape
-    groups, scales = (
-        torch.randperm(inputs) // 16,
-        (weight.abs().max() / 7 * (1 + torch.rand(outputs, inputs // 16))).half(),
-    )
+    order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
+    groups = (order if reordered else torch.arange(inputs)) // size
+    scales = (weight.abs().max() / 7 * (1 + torch.rand(outputs, -(-inputs // size)))).half()
     values = (weight / scales[:, groups]).round()
     words = ((values.long() + 8).unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
-    zeros = torch.full((inputs // 16, outputs // 8), 0x77777777, dtype=torch.int32)
+    zeros = torch.full((scales.shape[1], outputs // 8), 0x77777777, dtype=torch.int32)
     parts = {"qweight": words.T, "qzeros": zeros, "scales": scales.T, "g_idx": groups.int()}
     return parts, values * scales[:, groups]
 
 
-def quantize(family, folder, quantizer, settings):
+def quantize(family, folder, quantizer, settings, **sizes):
     """Writes the checkpoint, and gives the model that it stands for."""
     specimen = zoo.ZOO[family]
-    model = zoo.build(replace(specimen, settings=specimen.settings | {"hidden_size": 64}))
+    model = zoo.build(replace(specimen, settings=specimen.settings | {"hidden_size": 64} | sizes))
     file = zoo.save(model, folder) / "model.safetensors"
     packed, rounded = {}, {name: tensor.float() for name, tensor in load_file(file).items()}
     for name, tensor in rounded.items():
@@ -91,6 +99,40 @@ def change_weights(folder, change):
 def test_logits_are_those_of_the_unpacked_model(tmp_path, family, quantizer, settings):
     reference = quantize(family, tmp_path, quantizer, settings)
     assert_matches(load(tmp_path), reference)
+
+
+def quantize_to_stay_packed(family, folder, reordered=True):
+    quantizer = partial(as_gptq, size=64, reordered=reordered)
+    return quantize(family, folder, quantizer, GPTQ | {"group_size": 64}, intermediate_size=192)
+
+
+@pytest.mark.parametrize(("family", "count"), [("llama-biases", 8), ("phi3", 8), ("qwen3.5", 9)])
+def test_4_bit_matrices_stay_packed_unless_float32_is_asked_for(tmp_path, family, count):
+    reference = quantize_to_stay_packed(family, tmp_path)
+    with spy_on(NativeKernels, "packed_linear") as packed:
+        exact = load(tmp_path)
+        assert not packed.called
+        model = load(tmp_path, dtype="auto")
+        assert packed.call_count == count
+    assert_matches(exact, reference)
+    assert_nearly_the_same(model, exact)
+    crowded, alone = (run(model, branching_prompts(), crowded=x)[1] for x in (True, False))
+    assert torch.equal(crowded, alone)
+
+
+@pytest.mark.parametrize("reordered", [False, True])
+def test_the_shards_of_a_packed_block_add_up_to_the_whole(tmp_path, reordered):
+    quantize_to_stay_packed("llama-biases", tmp_path, reordered)
+    edit_config(tmp_path, num_hidden_layers=1)
+    source = find_model(ModelSpec(name=tmp_path), tmp_path).source
+    kernels, x = NativeKernels(usable_builds()[-1], torch.float32), torch.randn(9, 64)
+
+    def mlp(shard):
+        layer = LayerLoader(source.config, build.open_weights(source), kernels, shard).layer(0)
+        return layer.down(layer.gate_up(x))
+
+    whole, parts = mlp(Shard()), mlp(Shard(0, 2)) + mlp(Shard(1, 2))
+    assert (parts - whole).norm() < 0.03 * whole.norm()
 
 
 def test_transformers_unpacks_blocks_of_fp8_to_the_same_model(tmp_path):
@@ -176,3 +218,16 @@ def test_the_unpacked_size_is_what_must_fit(tmp_path, monkeypatch, family, advic
     monkeypatch.setattr(build, "open_weights", lambda source: pytest.fail("the weights were fetched"))
     with pytest.raises(JobError, match=f"once they are unpacked from gptq.*free. {advice}"):
         load(tmp_path)
+
+
+def test_a_model_that_fits_only_packed_is_not_refused(tmp_path, monkeypatch):
+    quantize_to_stay_packed("llama2", tmp_path)
+    source = find_model(ModelSpec(name=tmp_path), tmp_path).source
+    weights, wide = source.config.num_parameters, NativeKernels(usable_builds()[-1], torch.float32)
+    monkeypatch.setattr(build, "free_memory", lambda: 3 * weights)
+    build.check_size(source, wide)
+    with pytest.raises(JobError, match="once they are unpacked"):
+        build.check_size(build.with_plain_weights(source), wide)
+    monkeypatch.setattr(build, "free_memory", lambda: weights // 2)
+    with pytest.raises(JobError, match="GB, and this machine has"):
+        build.check_size(source, wide)

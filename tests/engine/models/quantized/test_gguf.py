@@ -10,7 +10,9 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.models import build
+from batchgen.engine.models.quantized.gguf_blocks import packed_blocks
 from batchgen.errors import JobError
 from batchgen.job.sections import ModelSpec
 from batchgen.model import checkpoint, gguf_file
@@ -19,6 +21,7 @@ from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import assert_matches, load
 from tests.support.gguf_files import Type, write_gguf, write_small_gguf
+from tests.support.packed import assert_nearly_the_same, spy_on
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -61,6 +64,25 @@ def test_logits_are_those_of_the_model_with_its_weights_rounded(tmp_path, family
     for weight in (each.data for each in reference.parameters() if each.dim() > 1):
         weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)))
     assert_matches(load(file), reference)
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q4_1, Type.Q4_K])
+def test_4_bit_blocks_stay_packed_with_the_values_that_the_library_gives(kind):
+    length = gguf.GGML_QUANT_SIZES[kind][1]
+    blocks = np.random.default_rng(0).integers(256, size=(5, 3, length), dtype=np.uint8)
+    blocks[..., 1:4:2] &= 0xB7  # so that its float16 are finite and small
+    rows = blocks.reshape(5, -1)
+    torch.testing.assert_close(
+        packed_blocks(rows, kind).unpacked(), torch.from_numpy(gguf.dequantize(rows, kind))
+    )
+
+
+def test_a_4_bit_file_runs_packed(tmp_path):
+    folder = zoo.save(zoo.build(specimen("llama2", num_key_value_heads=2)), tmp_path / "model")
+    file = write_gguf(folder, tmp_path / "model.gguf", Type.Q4_0)
+    with spy_on(NativeKernels, "packed_linear") as packed:
+        assert_nearly_the_same(load(file, dtype="auto"), load(file))
+    assert packed.call_count == 8
 
 
 def test_transformers_reads_the_same_model_from_the_file(tmp_path):
