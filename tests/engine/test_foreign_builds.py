@@ -25,7 +25,7 @@ def compiled(folder, compiler, *flags):
 
 
 def run_kernel_tests(commands, selection=""):
-    files = ["tests/engine/test_kernels.py", "tests/engine/test_matrices.py"]
+    files = ["tests/engine/test_kernels.py", "tests/engine/test_matrices.py", "tests/engine/test_int4.py"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-p", "tests.support.foreign", "-k", selection, *files],
         cwd=ROOT,
@@ -65,4 +65,4 @@ def test_under_address_sanitizer(tmp_path, flags):
 def test_on_arm_under_emulation(tmp_path):
     program = compiled(tmp_path, require_tool("aarch64-linux-gnu-g++"), "-O2")
     command = [require_tool("qemu-aarch64"), "-L", "/usr/aarch64-linux-gnu", program]
-    run_kernel_tests(dict.fromkeys(["baseline", "neon_dot"], command), "baseline or int8")
+    run_kernel_tests(dict.fromkeys(["baseline", "neon_dot"], command), "baseline or int8 or int4")

@@ -14,6 +14,7 @@ from batchgen.engine.gpu.launcher import Launcher
 from batchgen.engine.gpu.toolchain import missing_tool
 from batchgen.engine.kernels import selfcheck
 from batchgen.engine.kernels.interface import DeltaRule, Heads, PagedAttention
+from batchgen.engine.kernels.packed import random_packed
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import (
     CHECK_PAGES,
@@ -24,6 +25,7 @@ from batchgen.engine.kernels.selfcheck import (
     run_check,
 )
 from batchgen.engine.kernels.triton import rowwise
+from batchgen.engine.kernels.triton.int4 import FEW_ROWS
 from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.request import Sampling
 from batchgen.engine.sampler import choose_tokens
@@ -58,6 +60,9 @@ def check_triton(
         kernels, reference, list(layers), kernels.sizes, list(rules), sorted(mixtures)
     )
     yield run_check("float32 logits", 1e-4, partial(_logits, kernels))
+    for depth, group in sorted(kernels.packed):
+        name = f"4-bit products ({depth} inputs in groups of {group})"
+        yield run_check(name, TOLERANCES[kernels.dtype], partial(_packed, kernels, depth, group))
     yield run_check("grammar mask and sampling", 1e-3, partial(_sampling, kernels, vocab_size))
 
 
@@ -71,6 +76,15 @@ def _logits(kernels: TritonKernels) -> float:
     hidden, weight = torch.randn(2, 48, 128, generator=generator).to(kernels.dtype)
     logits = kernels.output_head(weight)(hidden.to(kernels.device), None)
     return relative_error(logits.cpu(), (hidden.double() @ weight.double().T).float())
+
+
+def _packed(kernels: TritonKernels, depth: int, group: int) -> float:
+    """On both sizes of block."""
+    weight, bias = random_packed(144, depth, group, reordered=True), torch.linspace(-1, 1, 144)
+    x = torch.randn(FEW_ROWS + 1, depth, generator=torch.Generator().manual_seed(0)).to(kernels.dtype)
+    linear, expected = kernels.packed_linear(weight, bias, None), x.float() @ weight.unpacked().T + bias
+    results = (linear(x[:rows].to(kernels.device)).cpu().float() for rows in (3, len(x)))
+    return max(relative_error(actual, expected[: len(actual)]) for actual in results)
 
 
 class _FixedLogits:

@@ -15,15 +15,16 @@ from triton.runtime.jit import mangle_type
 
 from batchgen.engine.kernels.interface import HeadNorm, Heads
 from batchgen.engine.kernels.mixture import Stack
+from batchgen.engine.kernels.packed import random_packed
 from batchgen.engine.kernels.selfcheck import attention_inputs, sample_steps, typical_rule
-from batchgen.engine.kernels.triton import experts, kernels, recurrence, rowwise, sampling
+from batchgen.engine.kernels.triton import experts, int4, kernels, recurrence, rowwise, sampling
 
 OPTIONS = ("num_warps", "num_stages")
 
 
 def launches(dtype, every_head_size):
     seen = []
-    for module in (experts, kernels, recurrence, rowwise, sampling):
+    for module in (experts, int4, kernels, recurrence, rowwise, sampling):
         module.launch = lambda kernel, grid, *values, **named: seen.append((kernel, values, named))
     own, batch = kernels.TritonKernels(dtype), sample_steps()[1]
     layers = [Heads(32, 8, 128, 0.1)]
@@ -45,6 +46,8 @@ def launches(dtype, every_head_size):
         up, down = (Stack(torch.empty(1, *shape, dtype=dtype), bias) for shape in shapes)
         chosen = torch.zeros(tokens, 1, dtype=torch.int64)
         own.mixture(up, lambda x: x.chunk(2, dim=1)[0], down)(x.new_zeros(tokens, hidden), chosen, chosen)
+    for rows, group in ((1, 32), (int4.FEW_ROWS + 1, 128)):
+        own.packed_linear(random_packed(16, 4096, group), None, None)(x.new_zeros(rows, 4096))
     return seen
 
 

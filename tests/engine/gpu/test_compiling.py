@@ -24,7 +24,7 @@ def test_every_kernel_compiles_fits_and_multiplies_on_the_tensor_cores(capabilit
     assert done.returncode == 0, done.stderr[-4000:]
     built = json.loads(done.stdout)
     names = {"rotate_and_store", "copy_pages", "attend", "merge", "_add_rms_norm", "_gate", "_pick"}
-    names |= (products := {"delta_rule", "grouped_product"})
+    names |= (products := {"delta_rule", "grouped_product", "_multiply_int4"})
     assert {each["kernel"] for each in built} == names
     assert all(each["cubin"] and each["shared"] <= SHARED_KB[capability] * 1024 for each in built), built
     attention = [each for each in built if each["kernel"] == "attend"]

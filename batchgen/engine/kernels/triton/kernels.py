@@ -13,15 +13,18 @@ from batchgen.engine.kernels.interface import (
     Activation,
     DeltaRule,
     Heads,
+    Linear,
     OutputHead,
     PagedAttention,
     Recurrence,
 )
 from batchgen.engine.kernels.mixture import Gate, Mixture, Stack
+from batchgen.engine.kernels.packed import Packed
 from batchgen.engine.kernels.reference import ReferenceAttention, ReferenceKernels
 from batchgen.engine.kernels.selfcheck import ExpertShape, Sizes
 from batchgen.engine.kernels.triton import cache, flash, rowwise
 from batchgen.engine.kernels.triton.experts import GroupedExperts
+from batchgen.engine.kernels.triton.int4 import Int4Linear
 from batchgen.engine.kernels.triton.launch import launch, power_of_two
 from batchgen.engine.kernels.triton.plan import TILE_TOKENS, AttentionPlan, plan_attention
 from batchgen.engine.kernels.triton.recurrence import TritonRecurrence
@@ -44,6 +47,7 @@ class TritonKernels(ReferenceKernels):
         self.layers: dict[tuple[Any, ...], Heads] = {}  # one of each kind of attention that it has built
         self.rules: dict[tuple[int, ...], DeltaRule] = {}  # the same for recurrent layers
         self.mixtures: set[ExpertShape] = set()
+        self.packed: set[tuple[int, int]] = set()  # the inputs and the group of its 4-bit matrices
         self.sizes = Sizes()  # as it was last called with
         self.wanted_tiles = _INTERPRETER_TILES
         if self.device.type == "cuda":  # with 4 key heads or more, two programs for each multiprocessor
@@ -51,6 +55,11 @@ class TritonKernels(ReferenceKernels):
                 1, torch.cuda.get_device_properties(self.device).multi_processor_count // 2
             )
         self._last: tuple[Batch, PlannedBatch] | None = None
+
+    def packed_linear(self, weight: Packed, bias: Tensor | None, activation: Activation | None) -> Linear:
+        self.packed.add((weight.shape[1], weight.group))
+        linear = Int4Linear(weight, bias, self.device)
+        return linear if activation is None else lambda x: self.gate(linear(x), activation)
 
     def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
         shape = (heads.query, heads.key_value, heads.dim, heads.window, heads.softcap)
