@@ -12,7 +12,7 @@ from batchgen.engine.models.adapter import Adapter
 from batchgen.engine.models.config import DecoderConfig, ModelSource
 from batchgen.engine.models.decoder import Decoder
 from batchgen.engine.models.interface import BuiltModel
-from batchgen.engine.models.quantized.sizes import packed_size
+from batchgen.engine.models.packed_size import packed_size
 from batchgen.engine.models.refusals import Need, too_big
 from batchgen.engine.models.smoothing import build_smoothed
 from batchgen.engine.models.weights import Weights, open_tensors

@@ -27,4 +27,5 @@ def packed_blocks(rows: NDArray[np.uint8], kind: GGMLQuantizationType) -> Packed
     # The low halves of a run of bytes are consecutive values, and its high halves are the next.
     runs = torch.from_numpy(blocks)[:, -size // 2 :].contiguous().view(-1, run)
     values = torch.cat([runs & 15, runs >> 4], dim=1).view(len(rows), -1)
-    return pack(values, *(torch.from_numpy(x).reshape(len(rows), -1) for x in (scales, lows)), group=_GROUP)
+    by_row = [torch.from_numpy(x).reshape(len(rows), -1) for x in (scales, lows)]
+    return pack(values, by_row[0], by_row[1], _GROUP)

@@ -88,5 +88,5 @@ class GgufTensors:
     def _in_halves(self, name: str, tensor: Tensor) -> Tensor:
         """Moves the rows that rotate together half a head apart."""
         if (head_dim := self._header["paired_head_dim"]) and (".q_proj." in name or ".k_proj." in name):
-            return tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
         return tensor
