@@ -13,7 +13,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from batchgen.errors import BadPicture
+from batchgen.errors import BadPicture, JobError
 
 FIRST_PICTURE_TOKEN = 1 << 24
 MOST_PICTURE_TOKENS = 1 << 15  # of one picture
@@ -52,7 +52,7 @@ class PictureTokens:
         if placed is None or placed.problem:
             slots = (next(self._turns) % _SLOTS for _ in range(_SLOTS))
             if (slot := next((each for each in slots if each not in self._by_slot), None)) is None:
-                raise BadPicture(f"the engine already holds {_SLOTS:,} pictures", transient=True)
+                raise JobError(f"The engine holds {_SLOTS:,} pictures at most. Lower `engine.max_sequences`.")
             placed = PlacedPicture(name, FIRST_PICTURE_TOKEN + slot * MOST_PICTURE_TOKENS, pixels)
             self._by_slot[slot] = self._by_name[name] = placed
         self._recent[name], placed.pixels = placed, pixels

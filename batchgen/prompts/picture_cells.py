@@ -93,6 +93,8 @@ class PictureReader:
             raise BadPicture(f"may be {found[0]} or {found[1]}. Remove one, or give the whole path")
         if found:
             return found[0]
+        if "\\" in name:  # as Windows writes a path
+            return self._find(name.replace("\\", "/"))
         folders = " or ".join(map(str, self._folders))
         if len(allowed) < len(places):
             raise BadPicture(f"leads outside {folders}, and pictures are read only from there")

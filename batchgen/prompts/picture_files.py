@@ -1,6 +1,7 @@
 """Decodes the bytes of a picture as a viewer would show it: upright, opaque and in eight bits."""
 
 import io
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ _quiet = threading.Lock()  # the filters of warnings belong to the whole process
 
 
 def page_sizes(data: bytes) -> dict[int, tuple[int, int]]:
-    """The upright width and height of each page. Most formats need only their header for it."""
+    """The upright width and height of each page. Only headers are read."""
     with _quiet, warnings.catch_warnings(action="ignore"), _opened(data) as image:
         if image.format != "TIFF":  # the frames of any other are an animation, or a second view
             width, height = _checked(image).size
@@ -38,7 +39,7 @@ def page_sizes(data: bytes) -> dict[int, tuple[int, int]]:
                 return sizes
             is_thumbnail = image.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
             if not (page and is_thumbnail):
-                sizes[page] = _checked(image).size  # Pillow turns a TIFF by itself
+                sizes[page] = _checked(image).size
         raise BadPicture(f"has more than {MOST_PAGES} pages, which is the limit")
 
 
@@ -89,14 +90,21 @@ def _checked(image: Image.Image) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> object:
-    return image.getexif().get(ExifTags.Base.Orientation)
+    """From the header. Like a browser, this passes over EXIF data that is damaged or follows the pixels."""
+    if image.format == "TIFF":  # Pillow turns it by itself
+        return None
+    try:
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # a PNG's own would decode it
+    except (SyntaxError, ValueError, struct.error):
+        return None
 
 
 def _decoded(image: Image.Image, picture: Picture) -> Image.Image:
     image.seek(picture.page)
+    orientation = _orientation(image)
     _checked(image).load()
     shown = _opaque(_eight_bits(image))
-    if (orientation := _orientation(image)) in range(2, 9):
+    if orientation in range(2, 9):
         shown.info.clear()  # Pillow would write the rest of the EXIF data again, and fail on any odd entry
         shown.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(shown, in_place=True)

@@ -30,21 +30,22 @@ class FolderShelf:
         self._folder = folder
 
     def put(self, digest: str, source: bytes | Path) -> None:
-        place = self._place(digest)
-        if os.path.lexists(place):
-            return
-        with writing(place):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            if isinstance(source, Path):
-                place.symlink_to(source)
-            else:
-                place.write_bytes(source)
+        copy, pointer = self._places(digest)
+        place, content = (pointer, os.fsencode(source)) if isinstance(source, Path) else (copy, source)
+        if not place.exists():
+            with writing(place):
+                place.parent.mkdir(parents=True, exist_ok=True)
+                place.write_bytes(content)
 
     def read(self, digest: str) -> bytes:
-        return _read_again(self._place(digest), digest)
+        copy, pointer = self._places(digest)
+        is_elsewhere = pointer.exists() and not copy.exists()
+        return _read_again(Path(os.fsdecode(pointer.read_bytes())) if is_elsewhere else copy, digest)
 
-    def _place(self, digest: str) -> Path:
-        return self._folder / digest[:2] / digest
+    def _places(self, digest: str) -> tuple[Path, Path]:
+        """For its bytes, and for its path. A mounted folder may not allow links."""
+        copy = self._folder / digest[:2] / digest
+        return copy, copy.with_suffix(".path")
 
 
 class MemoryShelf:

@@ -15,7 +15,8 @@ FIRST_ROWS = 1000  # a later row with such a cell fails alone
 def check_first_rows(job: Job, prompters: Sequence[Prompter], source: Source) -> None:
     for prompter in prompters:
         wording = prompter.wording
-        if not any(may_lack_text(source.schema.field(column)) for column in wording.columns):
+        printed = set(wording.columns) - wording.pictured
+        if not any(may_lack_text(source.schema.field(column)) for column in printed):
             continue
         batches = first_rows(source.batches(wording.columns), FIRST_ROWS)
         for number, row in enumerate((row for batch in batches for row in rows_of(batch)), 1):

@@ -49,6 +49,11 @@ class Wording:
     def shows_pictures(self) -> bool:
         return any(template.shows_pictures for template in self.templates)
 
+    @property
+    def pictured(self) -> set[str]:
+        """The columns that hold or name its pictures."""
+        return {column for template in self.templates for column in template.pictured}
+
     def skipped(self, row: Row, *, empty_too: bool) -> Unfit | None:
         if self.printed and all(row[column] is None for column in self.printed):
             return _SKIPPED
@@ -180,7 +185,7 @@ class Prompter:
 
     def _shortened(self, row: Row) -> Fitted | None:
         wording, drawn = self.wording, self.wording.drawn
-        whole = {drawn and drawn.listed, *(column for each in wording.templates for column in each.pictured)}
+        whole = {drawn and drawn.listed, *wording.pictured}
         cells = {column: row[column] for column in wording.printed if column not in whole}
 
         def fit(cut: Row) -> Fitted | Unfit:

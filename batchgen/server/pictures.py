@@ -12,7 +12,7 @@ from batchgen.prompts.pictures import Picture, pictures_in, pieces_of
 from batchgen.prompts.rough import rough_count, rough_picture_tokens
 from batchgen.prompts.shelves import Shelf
 
-_decoding = threading.Semaphore(4)  # decoded pictures are large, and there may be a thousand threads
+_decoding = threading.Semaphore(4)  # decoded pictures are large
 
 
 class _PicturePart(dict[str, Any]):

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from batchgen.errors import BadPicture
 from batchgen.gold.floats import read_cells
 from batchgen.gold.values import is_blank
 from batchgen.io.batches import first_rows
@@ -17,6 +18,7 @@ ROWS = 20_000
 _BYTES = 32 << 20
 _MOST_TEXTS = 4
 _LEAST_UNLABELLED = 50  # rows without gold at a table's end, to be taken for not labelled yet
+_PICTURE_NAME = re.compile(r"(?!.*://).{1,500}\.(jpe?g|png|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 _GOLD = re.compile(r"gold[_ -](.+)", re.IGNORECASE)
 _LABEL = re.compile(r"labels?|class|category|sentiment|intent|topic|target|gold", re.IGNORECASE)
 _KEY = re.compile(r"(?i:^(id|key|uuid|guid)$|[_ -](id|key|no|number)$)|[a-z]I[Dd]$")
@@ -40,6 +42,7 @@ class Profile:
     key: str | None
     targets: list[GoldGuess]
     labelled_rows: int  # of those that were read
+    pictures: list[str] = field(default_factory=list)  # those of `texts` that hold or name pictures
 
 
 def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
@@ -64,14 +67,36 @@ def profile(source: Source, is_unique: Callable[[str], bool]) -> Profile:
         (name for name in keys if not source.schema.field(name).type.num_fields and is_unique(name)), None
     )
 
-    texts = {
-        name: [to_text(value) for value in filled[name]] for name in [n for n in rest if n != key] or rest
-    }
-    chosen = _prose(texts)
+    pictures = [name for name in rest if _are_pictures(filled[name][:20])]
+    others = [name for name in [n for n in rest if n != key] or rest if name not in pictures]
+    texts = {name: [to_text(value) for value in filled[name]] for name in others}
+    chosen, prose = _prose(texts)
+    # Beside sentences, a file's name is seldom what the job is about.
+    pictures = [name for name in pictures if not (prose and isinstance(filled[name][0], str))][:1]
+    chosen = chosen if prose or not pictures else []
     longest = sum(max(map(len, texts[name]), default=0) for name in chosen)
+    chosen = [*pictures, *chosen]
     rows = _labelled_rows([cells[each.column] for each in targets], [cells[name] for name in chosen])
     targets = [_with_nulls(each, [cells[each.column][row] for row in rows]) for each in targets]
-    return Profile(names, chosen, longest, key, targets, len(rows))
+    return Profile(names, chosen, longest, key, targets, len(rows), pictures)
+
+
+def _are_pictures(cells: Sequence[object]) -> bool:
+    """A few may be damaged."""
+    return 2 * sum(map(_is_picture, cells)) > len(cells)
+
+
+def _is_picture(cell: object) -> bool:
+    if isinstance(cell, dict) and cell.keys() == {"bytes", "path"}:
+        cell = cell["bytes"] or cell["path"]
+    if not isinstance(cell, bytes):
+        return isinstance(cell, str) and bool(_PICTURE_NAME.fullmatch(cell))
+    from batchgen.prompts.picture_files import page_sizes
+
+    try:
+        return bool(page_sizes(cell))
+    except BadPicture:
+        return False
 
 
 def _labelled_rows(golds: Sequence[list[Any]], texts: Sequence[list[Any]]) -> list[int]:
@@ -95,8 +120,8 @@ def _holds_labels(target: GoldGuess, values: Sequence[Any]) -> bool:
     return is_choice and len(set(map(to_text, values))) < len(values)
 
 
-def _prose(texts: dict[str, list[str]]) -> list[str]:
-    """The columns that hold sentences; failing those, all that hold anything, up to a few."""
+def _prose(texts: dict[str, list[str]]) -> tuple[list[str], bool]:
+    """The columns that hold sentences, or failing those a few that hold anything; and which it is."""
 
     def words(values: Sequence[str]) -> float:
         # Chinese, Japanese and Thai have no spaces between words.
@@ -107,7 +132,6 @@ def _prose(texts: dict[str, list[str]]) -> list[str]:
 
     sizes = {name: words(values) for name, values in texts.items()}
     ranked = sorted(texts, key=lambda name: -sizes[name])
-    chosen = (
-        [name for name in ranked if sizes[name] >= 3] or [name for name in ranked if sizes[name]] or ranked
-    )
-    return [name for name in texts if name in chosen[:_MOST_TEXTS]]
+    prose = [name for name in ranked if sizes[name] >= 3]
+    chosen = prose or [name for name in ranked if sizes[name]] or ranked
+    return [name for name in texts if name in chosen[:_MOST_TEXTS]], bool(prose)

@@ -36,6 +36,7 @@ MODELS = (
     ("HuggingFaceTB/SmolLM2-360M-Instruct", 2, 3e9),
     ("HuggingFaceTB/SmolLM2-135M-Instruct", 1, 0),
 )
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SCHEMA_FILE = f"{BOOKKEEPING}/job.schema.json"
 _LONG_ROW_CHARACTERS = 6000
 _RESERVED = {"row", "params", "schema", "fields", "self", "loop", "true", "false", "none"}
@@ -83,7 +84,9 @@ def write_starter(
         else:
             found = profile(source, lambda column: first_duplicate(source, column) is None)
 
-    if model is None:
+    if model is None and found.pictures:
+        model, remark = SEEING_MODEL, "it sees pictures"
+    elif model is None:
         cores = min(psutil.cpu_count() or 1, core_limit() or 1 << 20)
         model = choose_model(cores, memory := free_memory())
         remark = f"chosen for {cores} core{'s' * (cores > 1)} and {memory / 1e9:.0f} GB of free memory"
@@ -182,7 +185,9 @@ def _lines(
         yield f"key: {_flow(found.key)}  # unique, so it names rows in messages"
     yield ""
     yield _comment(f"What the model reads. The columns are {', '.join(found.columns)}.")
-    yield f"prompt: {json.dumps(_prompt(found.texts), ensure_ascii=False)}"
+    yield f"prompt: {json.dumps(_whole_prompt(found), ensure_ascii=False)}"
+    if found.pictures:
+        yield "# Without `size`, the model sees finer detail and takes up to 17 times as long."
     if spec.format == "documents":
         yield "split: {column: text}  # a long document is asked in pieces, and the answers are merged"
     if found.longest > _LONG_ROW_CHARACTERS:
@@ -207,7 +212,7 @@ def _lines(
         yield f"prefix: {prefix}  # since the input has a column of the same name"
     yield "confidence: true  # adds each field's probability, so that you know which rows to check"
     yield ""
-    if found.targets:
+    if found.targets and not found.pictures:
         labels = {"input": written, "nearest": 8} | ({} if _has_prefix(found) else {"prefix": ""})
         yield "# Rows with gold can teach the model. With `labels` they keep their gold, and other rows are"
         yield "# shown the most similar of them. `eval` leaves them out, so keep some gold apart to score on."
@@ -247,16 +252,19 @@ def _fields(found: Profile) -> dict[str, dict[str, Any]]:
     return {target.field: target.schema for target in found.targets} or _PLACEHOLDERS
 
 
+def _whole_prompt(found: Profile) -> str:
+    shown = "".join(f"{{{{ image({_variable(name)}, size=512) }}}}" for name in found.pictures)
+    texts = [name for name in found.texts if name not in found.pictures]
+    return shown + (_prompt(texts) if texts else "Describe this picture.")
+
+
+def _variable(column: str) -> str:
+    is_name = column.isascii() and column.isidentifier() and not keyword.iskeyword(column)
+    return column if is_name and column.lower() not in _RESERVED else f"row[{column!r}]"
+
+
 def _prompt(columns: list[str]) -> str:
-    names = [
-        name
-        if name.isascii()
-        and name.isidentifier()
-        and not keyword.iskeyword(name)
-        and name.lower() not in _RESERVED
-        else f"row[{name!r}]"
-        for name in columns
-    ]
+    names = list(map(_variable, columns))
     return f"{{{{ {names[0]} }}}}" if len(names) == 1 else f"{{{{ fields({', '.join(names)}) }}}}"
 
 

@@ -68,6 +68,11 @@ def test_a_photo_is_turned_upright(format):
         assert_shows(data, UPRIGHT, 0 if format in ("PNG", "TIFF") else 12)
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_data_does_not_spoil_a_photo(format):
+    assert_shows(saved(UPRIGHT, format, exif=b"Exif\0\0not what it should be"), UPRIGHT, 12)
+
+
 def test_what_is_transparent_is_white():
     drawing = np.zeros((8, 8, 4), np.uint8)  # black throughout, so that dropping its alpha would show nothing
     drawing[2:4, :, 3] = 255
@@ -114,7 +119,7 @@ def test_every_form_of_a_cell_gives_the_same_picture(tmp_path):
     (tmp_path / "a é").mkdir()
     (file := tmp_path / "a é" / "no suffix").write_bytes(PNG)
     (tmp_path / "link").symlink_to(file)
-    cells = ["a é/no suffix", b"link", str(file), "a é/../link", [None, PNG]]
+    cells = ["a é/no suffix", b"link", str(file), "a é/../link", "a é\\no suffix", [None, PNG]]
     cells += [{"bytes": PNG, "path": "elsewhere.png"}, {"bytes": None, "path": "link"}]
     cells += [f"data:image/png;base64,{base64.b64encode(PNG).decode()}"]
     assert [read(cell, tmp_path) for cell in cells] == [read(PNG)] * len(cells)
@@ -168,7 +173,7 @@ def test_no_path_leads_out_of_the_folders(tmp_path):
     (inside / "link.png").symlink_to(beside / "a.png")
     (inside / "folder").symlink_to(beside)
     paths = ["../job-private/a.png", "../job-private/absent.png", str(beside / "a.png")]
-    for path in (*paths, "link.png", "folder/a.png", "folder/../job-private/a.png"):
+    for path in (*paths, "link.png", "folder/a.png", "folder/../job-private/a.png", "..\\job-private\\a.png"):
         with pytest.raises(BadPicture, match="leads outside"):
             read({"bytes": None, "path": path}, inside)
     assert read("link.png", inside, beside) == read("a.png", inside / "folder") == read(PNG)

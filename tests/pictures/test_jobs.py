@@ -219,3 +219,23 @@ def test_labels_take_the_models_place_but_cannot_be_tuned_on(project, answers):
 def test_a_column_or_macro_named_image_is_what_it_was(project):
     for prompt in ("{{ image }}!", "{% macro image(x) %}{{ x }}!{% endmacro %}{{ image(row.image) }}"):
         assert "user: a.png!" in shown(project.job(prompt=prompt), image=["a.png"])[0].prompt
+
+
+@pytest.mark.parametrize(
+    ("columns", "prompt"),
+    [
+        (
+            {"image": [{"bytes": PHOTOS[0], "path": None}], "size": [3]},
+            "{{ image(image, size=512) }}Describe",
+        ),
+        ({"my photo": PHOTOS[:1], "t": ["It is a lamp."]}, "{{ image(row['my photo'], size=512) }}{{ t }}"),
+        ({"file": ["a.PNG"]}, "{{ image(file, size=512) }}Describe"),
+        ({"file": ["a.PNG"], "t": ["It is a lamp."]}, "{{ t }}"),
+        ({"file": ["http://127.0.0.1/a.png"]}, "{{ file }}"),
+    ],
+)
+def test_init_shows_a_column_of_pictures(project, cli, columns, prompt):
+    project.rows(**columns)
+    cli("init", project.folder / "in.parquet", "--job", file := project.folder / "new.yaml")
+    job = load_job(file)
+    assert job.prompt.startswith(prompt) and ("SmolVLM" in job.model.name) == ("image(" in prompt)

@@ -20,6 +20,7 @@ from batchgen.tools.starter import choose_model
 from benchmarks.models import EMBEDDER, REVISIONS
 from tests.support.embedder import WordEmbedder
 from tests.support.jobs import ROOT
+from tests.support.pictures import write_seeing_model
 from tests.support.scripted import Replier, last_user_turn
 
 
@@ -253,8 +254,9 @@ def test_the_first_job_page_works_as_it_is_written(tmp_path, smol, cli, monkeypa
 @pytest.mark.parametrize("file", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
 def test_each_ready_job_plans(file, tiny_model, tmp_path, cli, monkeypatch):
     embedder = WordEmbedder(monkeypatch, tmp_path / "embedder").name
+    model = write_seeing_model(tmp_path / "model") if load_job(file).shows_pictures else tiny_model
     changes = (
-        f"--set=model={tiny_model}",
+        f"--set=model={model}",
         f"--set=embedder={embedder}",
         f"--output={tmp_path / 'out.parquet'}",
     )

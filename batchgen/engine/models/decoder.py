@@ -53,7 +53,7 @@ class Decoder:
         self.attention_layers = list(self._heads.values())
         self._rules = {number: mixer.rule for number, mixer in mixers if isinstance(mixer, DeltaMixer)}
         self.cache_bytes_per_token = sum(
-            x.cache_bytes_per_token(kernels.operands) for x in self._heads.values()
+            x.cache_bytes_per_token(kernels.cached) for x in self._heads.values()
         )
         self.state_bytes = sum(rule.state_bytes for rule in self._rules.values())
 
