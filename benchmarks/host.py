@@ -8,6 +8,7 @@ In a first run a stand-in makes up those results, so that the answers are the ta
 The timed runs only replay them. Another checkout runs this same file, and the two take turns.
 """
 
+import gc
 import hashlib
 import json
 import multiprocessing
@@ -123,7 +124,8 @@ def measure(case: Case, stand_ins: dict[Case, StandIn]) -> dict[str, Any]:
         places = [f"output={folder}/out.parquet", f"state={folder}/state", "max_error_rate=1"]
         job = load_job(case.job, settings=[*case.settings, *places])
         if is_first := case not in stand_ins:
-            stand_ins[case] = StandIn(_gold_answers(pq.read_table(job.base / job.input.path)))
+            stand_ins[case] = StandIn(_gold_answers(job))
+        gc.collect()  # so that no run pays for another's garbage
         summary = run_job(job, Options(limit=case.rows, watch=watch, start_engine=stand_ins[case].start))
         answers = json.dumps(pq.read_table(summary.output).to_pylist(), default=str)
     if is_first:
@@ -137,11 +139,16 @@ def measure(case: Case, stand_ins: dict[Case, StandIn]) -> dict[str, Any]:
     }
 
 
-def _gold_answers(table: Any) -> list[bytes]:
-    names = [name for name in table.column_names if name.startswith("gold_")]
-    if not names:
-        sys.exit("The job's input has no `gold_` columns, from which the stand-in takes its answers.")
-    rows = table.select(names).rename_columns([name.removeprefix("gold_") for name in names]).to_pylist()
+def _gold_answers(job: Any) -> list[bytes]:
+    import pyarrow.parquet as pq
+
+    from batchgen.questions.binding import load_formats
+
+    names = [field.name for field in load_formats(job)[None].fields]
+    table = pq.read_table(job.base / job.input.path)
+    if missing := [name for name in names if f"gold_{name}" not in table.column_names]:
+        sys.exit(f"The stand-in takes its answers from the input, which has no `gold_{missing[0]}`.")
+    rows = table.select([f"gold_{name}" for name in names]).rename_columns(names).to_pylist()
     return [json.dumps(row, ensure_ascii=False).encode() for row in rows]
 
 

@@ -11,7 +11,7 @@ from batchgen.questions.priors import LabelOdds
 from batchgen.questions.question import Question
 from batchgen.store.answers import StoredAnswer
 
-_WINDOW_PROMPTS = 256
+WINDOW_PROMPTS = 256
 _WINDOW_CHARACTERS = 1 << 20
 
 
@@ -78,7 +78,7 @@ def windows(prompts: Iterable[Prompt]) -> Iterator[list[Prompt]]:
     for prompt in prompts:
         window.append(prompt)
         characters += len(prompt.text)
-        if len(window) == _WINDOW_PROMPTS or characters > _WINDOW_CHARACTERS:
+        if len(window) == WINDOW_PROMPTS or characters > _WINDOW_CHARACTERS:
             yield window
             window, characters = [], 0
     if window:

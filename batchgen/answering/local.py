@@ -3,12 +3,14 @@
 import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from batchgen.answering.answerer import Answered, Prompt, windows
+from batchgen.answering.answerer import WINDOW_PROMPTS, Answered, Prompt, windows
 from batchgen.answering.confidence import field_confidences
 from batchgen.answering.pictures import picture_failure, with_pictures
+from batchgen.engine.pages import Tokens, as_tokens
 from batchgen.engine.request import Completion, Request, Sampling
 from batchgen.grammar import AnswerGuide
 from batchgen.model.language_model import local
@@ -22,9 +24,14 @@ if TYPE_CHECKING:
 
 RETRY_TEMPERATURE = 1.0
 
+Tokenized = tuple[Prompt, Tokens]
+
 
 class LocalAnswerer:
-    """`admit` may hold a prompt back, and with it those behind it, until a later step."""
+    """Another thread tokenizes prompts during the steps before they are needed.
+
+    `admit` may hold a prompt back, and with it those behind it, until a later step.
+    """
 
     def __init__(
         self,
@@ -36,60 +43,80 @@ class LocalAnswerer:
         self._usage = usage
         self._admit = admit
         self._engine: Engine | None = None
-        self._backlog: deque[tuple[Prompt, list[int]]] = deque()
+        self._thread = ThreadPoolExecutor(1, "batchgen-tokenizer")
+        self._ahead: deque[tuple[list[Prompt], Future[list[Tokenized]]]] = deque()  # behind the backlog
+        self._most_ahead = 1  # windows of prompts, as many as one step has ever made room for
+        self._backlog: deque[Tokenized] = deque()
         self._requests: dict[Request, tuple[Prompt, AnswerGuide]] = {}
 
     @property
     def hungry(self) -> bool:
-        return not self._backlog and (self._engine is None or self._engine.hungry)
+        if self._engine is None or len(self._ahead) < self._most_ahead:
+            return True
+        return not self._backlog and self._engine.hungry
 
     @property
     def busy(self) -> bool:
-        return bool(self._backlog or self._requests)
+        return bool(self._ahead or self._backlog or self._requests)
 
     @property
     def waiting(self) -> int:
         """How many of its prompts the model has not begun."""
-        return len(self._backlog) + (self._engine.num_waiting if self._engine else 0)
+        held = len(self._backlog) + sum(len(window) for window, _ in self._ahead)
+        return held + (self._engine.num_waiting if self._engine else 0)
 
     def submit(self, prompts: Sequence[Prompt]) -> None:
-        for entry in tokenize(prompts):  # a later attempt goes first, while its prefix is in the cache
-            self._backlog.insert(0 if entry[0].attempt else len(self._backlog), entry)
-        self._fill()
+        # A later attempt goes first, while its prefix is in the cache.
+        self._backlog.extendleft(_tokenized([prompt for prompt in prompts if prompt.attempt]))
+        for window in windows(prompt for prompt in prompts if not prompt.attempt):
+            self._ahead.append((window, self._thread.submit(_tokenized, window)))
+        self._fill(self._most_ahead)
 
     def step(self) -> list[Answered]:
         if self._engine is None:
             return []
+        self._fill(0)
         usage, totals = self._usage, self._engine.totals
         before = replace(totals)
         finished = [self._finish(completion) for completion in self._engine.step()]
-        for model in {each.prompt.question.model for each in finished}:
-            local(model).check_not_overwritten()
+        for question in {each.prompt.question for each in finished}:
+            local(question.model).check_not_overwritten()
         usage.computed_tokens += totals.computed_tokens - before.computed_tokens
         usage.drafted_tokens += totals.drafted_tokens - before.drafted_tokens
         usage.accepted_tokens += totals.accepted_tokens - before.accepted_tokens
-        self._fill()
+        self._most_ahead = max(self._most_ahead, -(-len(finished) // WINDOW_PROMPTS))
+        self._fill(self._most_ahead)
         return finished
 
     def cancel(self) -> None:
         self._engine = None
+        self._thread.shutdown(cancel_futures=True)
+        self._thread = ThreadPoolExecutor(1, "batchgen-tokenizer")  # it starts with its first task
+        self._ahead.clear()
         self._backlog.clear()
         self._requests.clear()
 
     def withdraw(self, keys: Collection[bytes]) -> list[Prompt]:
         """Gives up those of the prompts with these keys that the model has not begun."""
+        while self._ahead:
+            self._backlog += self._ahead.popleft()[1].result()
         named = {request for request, (prompt, _) in self._requests.items() if prompt.key in keys}
         dropped = self._engine.withdraw(named) if self._engine else []
         prompts = [self._requests.pop(request)[0] for request in dropped]
         prompts += [prompt for prompt, _ in self._backlog if prompt.key in keys]
         self._backlog = deque(entry for entry in self._backlog if entry[0].key not in keys)
-        self._fill()
+        self._fill(0)
         return prompts
 
-    def _fill(self) -> None:
-        while self._backlog:
+    def _fill(self, spared: int) -> None:
+        """Gives the engine what it can use, except the last `spared` windows, which may not be ready."""
+        while self._backlog or self._ahead:
             self._engine = self._engine or self._start()
-            if not self._engine.hungry or not self._admit(*self._backlog[0]):
+            if not self._engine.hungry or not (self._backlog or len(self._ahead) > spared):
+                return
+            if not self._backlog:
+                self._backlog += self._ahead.popleft()[1].result()
+            if not self._admit(*self._backlog[0]):
                 return
             prompt, tokens = self._backlog.popleft()
             request, guide = engine_request(prompt, tokens)
@@ -122,14 +149,19 @@ class LocalAnswerer:
 
 def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
     for window in windows(prompts):
-        texts: dict[Question, dict[str, None]] = {}
-        for prompt in window:
-            texts.setdefault(prompt.question, {})[prompt.text] = None
-        tokens = {
-            question: dict(zip(distinct, question.compiled.encoder.encode(list(distinct)), strict=True))
-            for question, distinct in texts.items()
-        }
-        yield from ((prompt, tokens[prompt.question][prompt.text]) for prompt in window)
+        yield from ((prompt, tokens.tolist()) for prompt, tokens in _tokenized(window))
+
+
+def _tokenized(prompts: Sequence[Prompt]) -> list[Tokenized]:
+    texts: dict[Question, dict[str, None]] = {}
+    for prompt in prompts:
+        texts.setdefault(prompt.question, {})[prompt.text] = None
+    tokens = {}
+    for question, distinct in texts.items():
+        encoder = question.compiled.encoder
+        shared, own = as_tokens(encoder.shared), encoder.encode_own(list(distinct))
+        tokens[question] = {text: shared + as_tokens(ids) for text, ids in zip(distinct, own, strict=True)}
+    return [(prompt, tokens[prompt.question][prompt.text]) for prompt in prompts]
 
 
 def engine_request(prompt: Prompt, tokens: Sequence[int]) -> tuple[Request, AnswerGuide]:

@@ -40,6 +40,7 @@ def placed(engine: "Engine", prompt: Prompt, tokens: Sequence[int]) -> Sequence[
     question = prompt.question
     if not (pictures := question.pictures(prompt.text)):
         return tokens
+    engine.keep_cache()
     model, table = local(question.model), engine.cache.pictures
     own = [table.place((model.tiling.identity, each), partial(_pixels, question, each)) for each in pictures]
     ids = (

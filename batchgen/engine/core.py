@@ -1,5 +1,6 @@
 """The engine: token ids and a guide in, token ids out."""
 
+import gc
 import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -9,7 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from batchgen.engine.balance import Balance, Division
 from batchgen.engine.batch import Batch
+from batchgen.engine.memo import Memo
 from batchgen.engine.pages import PAGE_SIZE, PagePool
 from batchgen.engine.request import Completion, Request, Totals
 from batchgen.engine.sampler import Chosen, choose_tokens
@@ -17,6 +20,7 @@ from batchgen.engine.scheduler import Chunk, Limits, Scheduler, Step
 from batchgen.engine.sequence import Choice, Sequence
 from batchgen.engine.snapshots import MOST_SNAPSHOTS, SnapshotScheduler
 from batchgen.engine.speculation import Speculator
+from batchgen.engine.windows import TwinPool, WindowScheduler
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +30,8 @@ class EngineModel(Protocol):
     precision: str  # what it does compute in, such as "int16" where a job asked for "auto"
     state_bytes: int  # of one sequence, or 0 if it has no recurrent layers
 
-    def new_cache(self, num_pages: int, num_states: int = 0) -> Any: ...
+    def new_cache(self, num_pages: int, num_states: int = 0, window_pages: int = 0) -> Any:
+        """Layers with a window have `window_pages`, unless that is 0."""
 
     def forward(self, batch: Batch, cache: Any) -> Tensor:
         """Stores the batch's keys and values in `cache`, and returns the choosers' states, [N, H]."""
@@ -53,6 +58,9 @@ class Engine:
             self.scheduler = Scheduler(pool, limits)
         self.cache = model.new_cache(pool.num_pages, limits.num_states)
         self._ready: list[Completion] = []
+        self.balance: Balance | None = None  # with one, `cache` and `scheduler` may be replaced
+        self._memo = Memo()
+        self._capacity = pool.num_pages * PAGE_SIZE  # the longest that a sequence may be
 
     @property
     def busy(self) -> bool:
@@ -66,17 +74,16 @@ class Engine:
     @property
     def hungry(self) -> bool:
         """Whether the next step could use more requests than are waiting."""
-        scheduler = self.scheduler
-        return len(scheduler.waiting) + len(scheduler.running) + len(self._ready) < scheduler.capacity
+        return self.scheduler.hungry and len(self._ready) < self.scheduler.capacity
 
     def submit(self, request: Request) -> None:
         if not request.prompt:
             raise ValueError("a prompt needs at least one token")
-        sequence = Sequence(request)
+        sequence = Sequence(request, self._memo)
         if sequence.finished:
             self._ready.append(sequence.completion())
-        elif error := self._too_long(sequence):
-            self._ready.append(sequence.completion(error))
+        elif len(sequence.tokens) > self._capacity:
+            self._ready.append(sequence.completion(self._too_long(sequence)))
         else:
             self.scheduler.waiting.append(sequence)
 
@@ -87,8 +94,11 @@ class Engine:
             if self.speculator:
                 self.speculator.add_drafts(self.scheduler, step)
             self._run(step)
-        finished, self._ready = self._ready, []
-        return finished
+        return self._end_step()
+
+    def keep_cache(self) -> None:
+        """For a caller that depends on `cache`, which from now on stays the same object."""
+        self.balance, self.scheduler.is_admitting = None, True
 
     def withdraw(self, requests: Collection[Request]) -> list[Request]:
         """Drop and return those of the requests that are waiting, and have no token chosen yet."""
@@ -106,6 +116,22 @@ class Engine:
             if not self.busy:
                 return
             yield from self.step()
+
+    def _end_step(self) -> list[Completion]:
+        if self.balance and (division := self.balance.review(self.scheduler, len(self._ready))):
+            self._divide_cache(division, self.balance.window)
+        finished, self._ready = self._ready, []
+        return finished
+
+    def _divide_cache(self, division: Division, window: int) -> None:
+        old, (num_pages, num_twins) = self.scheduler, division
+        self.scheduler = WindowScheduler(
+            TwinPool(num_pages, old.pool.max_idle, num_twins), old.limits, window
+        )
+        self.scheduler.take_over(old)
+        self.cache = None
+        gc.collect()  # there is no room for both caches
+        self.cache = self.model.new_cache(num_pages, 0, num_twins)
 
     def _run(self, step: Step) -> None:
         try:
@@ -130,30 +156,40 @@ class Engine:
 
         errors, remaining = {}, iter(chosen)
         for chunk in step.choosing:
-            problem = self._advance(chunk, list(islice(remaining, 1 + len(chunk.draft.choices))))
-            if not chunk.sequence.finished and (problem := problem or self._too_long(chunk.sequence)):
-                chunk.sequence.finished, errors[chunk.sequence] = True, problem
-        self._ready += [done.completion(errors.get(done)) for done in self.scheduler.retire_finished()]
+            sequence, (token, decision) = chunk.sequence, next(remaining)
+            if chunk.draft.tokens:
+                token, decision = self._follow_draft(
+                    chunk, [(token, decision), *islice(remaining, len(chunk.draft.choices))]
+                )
+            if token is None:
+                errors[sequence] = f"the model overflowed in {self.precision}. Try another `model.dtype`"
+                continue
+            sequence.choose(token, decision)
+            if len(sequence.tokens) > self._capacity and not sequence.finished:
+                errors[sequence] = self._too_long(sequence)
+        for sequence in errors:
+            sequence.finished = True
+        finished = self.scheduler.retire_finished()
+        if self.speculator:
+            self.speculator.learn(step, finished)
+        self._ready += [done.completion(errors.get(done)) for done in finished]
 
     def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
         return choose_tokens(self.model.head, self.model.forward(batch, self.cache), choices)
 
-    def _advance(self, chunk: Chunk, chosen: list[Chosen]) -> str | None:
-        """Take the model's choices for as long as the draft that led to them was right. Returns an error."""
-        sequence, draft = chunk.sequence, chunk.draft
-        for token, decision in chosen:
-            if token is None:
-                return f"the model overflowed in {self.precision}. Try another `model.dtype`"
-            drafted = len(sequence.tokens) - chunk.stop
-            sequence.num_computed = len(sequence.tokens)
-            sequence.choose(token, decision)
-            if draft.tokens[drafted : drafted + 1] != (token,):
+    def _follow_draft(self, chunk: Chunk, chosen: list[Chosen]) -> Chosen:
+        """Take the model's choices for as long as they are the draft's, and return the one after those."""
+        sequence, draft, taken = chunk.sequence, chunk.draft, 0
+        while taken < len(draft.choices):
+            token, decision = chosen[taken]
+            if token is None or token != draft.tokens[len(sequence.tokens) - chunk.stop]:
                 break
+            sequence.choose(token, decision)
+            taken += 1
+        sequence.num_computed = len(sequence.tokens)
         self.totals.drafted_tokens += len(draft.tokens)
         self.totals.accepted_tokens += sequence.num_computed - chunk.stop
-        if self.speculator:
-            self.speculator.learn(sequence)
-        return None
+        return chosen[taken]
 
     def _shrink(self, failed: Step) -> None:
         """Halve the batch. A sequence that runs out of memory one token at a time fails alone."""
@@ -167,11 +203,8 @@ class Engine:
         scheduler.limits = replace(scheduler.limits, max_batch_tokens=size, max_sequences=sequences)
         log.warning("A step ran out of memory. Going on with at most %d tokens a step.", size)
 
-    def _too_long(self, sequence: Sequence) -> str | None:
-        capacity = self.scheduler.pool.num_pages * PAGE_SIZE
-        if len(sequence.tokens) <= capacity:
-            return None
-        return f"it needs {len(sequence.tokens):,} tokens, and the whole KV cache holds {capacity:,}"
+    def _too_long(self, sequence: Sequence) -> str:
+        return f"it needs {len(sequence.tokens):,} tokens, and the whole KV cache holds {self._capacity:,}"
 
 
 def _out_of_memory(error: BaseException) -> bool:

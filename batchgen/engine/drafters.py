@@ -4,8 +4,10 @@ import sys
 from collections.abc import Iterator
 from collections.abc import Sequence as SequenceOf
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchgen.engine.core import Engine
 from batchgen.engine.sequence import Sequence
@@ -42,8 +44,13 @@ class LookupDrafter:
                     yield Guess(ord(text[found + len(ending)]), (source, length, is_label))
                     break
 
-    def remember(self, finished: Sequence) -> None:
-        self._answers += _as_text(finished.output) + _END
+    def remember(self, finished: SequenceOf[Sequence]) -> None:
+        if not finished:
+            return
+        outputs = [each.tokens[each.num_prompt :] for each in finished]
+        text = _as_text(np.frombuffer(b"".join(outputs), np.uint32))
+        bounds = accumulate(map(len, outputs), initial=0)
+        self._answers += "".join(text[start:stop] + _END for start, stop in pairwise(bounds))
         if len(self._answers) > 2 * _REMEMBERED_TOKENS:
             self._answers = self._answers[-_REMEMBERED_TOKENS:]
 
@@ -64,7 +71,7 @@ class ModelDrafter:
         requests = {
             replace(
                 sequence.request,
-                prompt=list(sequence.tokens),
+                prompt=sequence.tokens[:],
                 guide=sequence.guide.fork(),
                 max_tokens=self._steps,
                 steering=None,
@@ -79,10 +86,10 @@ class ModelDrafter:
         taken = len(ahead.tokens) - len(origin.tokens)
         return (Guess(token, "model") for token in self._ahead.get(origin, [])[taken : taken + 1])
 
-    def remember(self, finished: Sequence) -> None:
+    def remember(self, finished: SequenceOf[Sequence]) -> None:
         """Its engine forgets by itself."""
 
 
-def _as_text(tokens: SequenceOf[int]) -> str:
+def _as_text(tokens: ArrayLike) -> str:
     """A picture's tokens, which are beyond Unicode, all become the character before `_END`."""
     return np.minimum(np.array(tokens, "<u4"), ord(_END) - 1).tobytes().decode("utf-32-le", "surrogatepass")

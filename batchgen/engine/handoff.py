@@ -16,7 +16,7 @@ from torch import Tensor
 
 from batchgen.engine.core import Engine
 from batchgen.engine.models.decoder import DecoderCache
-from batchgen.engine.pages import PAGE_SIZE, Page, common_length, pages_for
+from batchgen.engine.pages import PAGE_SIZE, Match, as_tokens, common_length, pages_for
 from batchgen.engine.request import AnyToken, Request
 from batchgen.errors import JobError
 
@@ -43,6 +43,7 @@ class Handoff:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        engine.keep_cache()  # a prompt's pages travel whole
         self._tensors = _by_page(engine)
         self._widths = [tensor[0].numel() * tensor.element_size() for tensor in self._tensors]
         self._layout = f"{engine.kernels} in {engine.precision}"
@@ -62,8 +63,8 @@ class Handoff:
         for completion in self._engine.generate(requests):  # no step runs before the next is asked for
             index, prompt = requests[completion.request], completion.request.prompt
             # `match` stops short of the last token, so one more makes it cover the whole prompt.
-            match = self._engine.scheduler.pool.match([*prompt, 0])
-            pages = [*match.whole, *filter(None, [match.partial])][firsts[index] :]
+            match = self._engine.scheduler.pool.match(as_tokens([*prompt, 0]))
+            pages = [*match.whole, *([] if match.partial is None else [match.partial])][firsts[index] :]
             if pages:
                 computed = max(0, len(prompt) - 1 - completion.num_shared)
                 parcel[index] = Pages(firsts[index], match.length, computed, self._layout, self._read(pages))
@@ -88,29 +89,30 @@ class Handoff:
             return False
         pool = self._engine.scheduler.pool
         self._promised += self._claim(prompt)
-        table = list(pool.match([*prompt[: pages.length], 0]).whole)
+        tokens = as_tokens([*prompt[: pages.length], 0])
+        table = pool.match(tokens).whole
         have, stop = len(table), pages_for(pages.length)
-        if have < pages.first or stop - have + sum(not page.users for page in table) > pool.num_available:
+        if have < pages.first or stop - have + pool.count_idle(Match(table)) > pool.num_available:
             return False
-        for page in table:
-            pool.share(page)
-        table += [pool.allocate() for _ in range(have, stop)]
+        pool.hold(table)
+        pool.extend(table, stop)
         self._write(table[have:], pages.data[have - pages.first :])
-        pool.publish(table, prompt[: pages.length], have)
+        pool.publish(table, tokens, have, pages.length)
         pool.release(table)
         return True
 
     def _claim(self, prompt: Sequence[int]) -> int:
         """Its pages that no sequence uses yet, a copy of the last, and the scheduler's spare."""
-        in_use = sum(page.users > 0 for page in self._engine.scheduler.pool.match(prompt).whole)
-        return pages_for(len(prompt)) - in_use + 2
+        pool = self._engine.scheduler.pool
+        whole = pool.match(as_tokens(prompt)).whole
+        return pages_for(len(prompt)) - len(whole) + pool.count_idle(Match(whole)) + 2
 
-    def _read(self, pages: Sequence[Page]) -> NDArray[np.uint8]:
+    def _read(self, pages: Sequence[int]) -> NDArray[np.uint8]:
         numbers = self._numbers(pages)
         parts = [tensor[numbers].flatten(1).contiguous().view(torch.uint8) for tensor in self._tensors]
         return torch.cat(parts, dim=1).cpu().numpy()
 
-    def _write(self, pages: Sequence[Page], data: NDArray[np.uint8]) -> None:
+    def _write(self, pages: Sequence[int], data: NDArray[np.uint8]) -> None:
         if not pages:
             return
         numbers = self._numbers(pages)
@@ -119,8 +121,8 @@ class Handoff:
             for tensor, part in zip(self._tensors, parts, strict=True):
                 tensor[numbers] = part.view(tensor.dtype).unflatten(1, tensor.shape[1:])
 
-    def _numbers(self, pages: Sequence[Page]) -> Tensor:
-        return torch.tensor([page.number for page in pages], device=self._tensors[0].device)
+    def _numbers(self, pages: Sequence[int]) -> Tensor:
+        return torch.tensor(list(pages), device=self._tensors[0].device)
 
 
 def _by_page(engine: Engine) -> list[Tensor]:

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from batchgen.engine.balance import Balance
 from batchgen.engine.core import Engine
 from batchgen.engine.drafters import LookupDrafter, ModelDrafter
 from batchgen.engine.gpu.device import choose_device, default_dtype, why_no_gpu
@@ -147,7 +148,8 @@ def start_engine(
     if on_gpu:
         trial = partial(_engine, model, step_cost=step_cost)
         wanted = demand.pages(settings) * page_bytes + 2 * limits.max_sequences * model.state_bytes
-        allowance, limits = gpu_room(model, limits, wanted, settings.kv_cache, trial)
+        captured = (model, draft_model) if settings.cuda_graphs else ()
+        allowance, limits = gpu_room(model, limits, wanted, settings.kv_cache, trial, captured)
         if not demand.planned and settings.kv_cache is None:  # it lasts, and another model may come
             allowance //= 2
     else:
@@ -165,7 +167,10 @@ def start_engine(
             pool = PagePool(num_pages, max_idle=demand.idle_pages * step_cost // 4)
             drafter = ModelDrafter(start(draft_model, pool), draft_model.config.context_length)
         speculator = Speculator(drafter, step_cost, always=settings.speculate == "always")
-    return start(model, PagePool(num_pages, demand.idle_pages), speculator=speculator)
+    engine = start(model, PagePool(num_pages, demand.idle_pages), speculator=speculator)
+    if not model.state_bytes:
+        engine.balance = Balance.of(model.attention_layers, num_pages)
+    return engine
 
 
 def _engine(

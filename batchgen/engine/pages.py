@@ -2,16 +2,33 @@
 
 Pages are aligned to positions: a sequence's page `i` holds its tokens from `i * PAGE_SIZE`. Pages with
 known contents form a tree, so that a path from the root spells a prefix that need not be computed again.
+
+Nothing here walks a shared prefix. A page in use holds the one before it, so a sequence holds only its last,
+and a search starts from where the prompt parts from the previous one.
 """
 
+from array import array
 from bisect import bisect_left, insort
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import AnyStr
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import AnyStr, NamedTuple, TypeAlias
 
 PAGE_SIZE = 16
+TOKEN_BYTES = 4
+_PAGE_BYTES = PAGE_SIZE * TOKEN_BYTES
+_ROOT = -1
 
-Tokens = tuple[int, ...]
+# Arrays are copied and compared as plain memory, and the garbage collector does not look into them.
+Tokens: TypeAlias = "array[int]"
+Table: TypeAlias = "array[int]"  # a sequence's pages, by number
+
+
+def as_tokens(tokens: Iterable[int]) -> Tokens:
+    return array("I", tokens)
+
+
+def no_pages() -> Table:
+    return array("i")
 
 
 def pages_for(num_tokens: int) -> int:
@@ -30,22 +47,19 @@ def common_text_length(a: AnyStr, b: AnyStr) -> int:
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: not b.startswith(a[: last + 1]))
 
 
-@dataclass(eq=False)
-class Page:
-    number: int
-    users: int = 0
-    parent: "Page | None" = field(default=None, repr=False)  # None while the page is not in the tree
-    tokens: Tokens = ()
-    children: dict[Tokens, "Page"] = field(default_factory=dict, repr=False)
-    child_order: list[Tokens] = field(default_factory=list, repr=False)
+def common_blocks(a: bytes, b: bytes, size: int, most: int) -> int:
+    """A count of leading blocks that both have. It falls short of `most` by at most twice what it must."""
+    view, stride = memoryview(b), 1
+    while most and not a.startswith(view[: most * size]):
+        most, stride = max(0, most - stride), 2 * stride
+    return most
 
 
-@dataclass(frozen=True)
-class Match:
+class Match(NamedTuple):
     """The longest known prefix: whole pages to share, then the start of one more page to copy."""
 
-    whole: Sequence[Page] = ()
-    partial: Page | None = None
+    whole: Table
+    partial: int | None = None
     partial_length: int = 0
 
     @property
@@ -63,70 +77,112 @@ class PagePool:
     def __init__(self, num_pages: int, max_idle: int | None = None) -> None:
         self.num_pages = num_pages
         self.max_idle = num_pages if max_idle is None else max_idle
-        self._root = Page(number=num_pages)
-        self._num_created = 0
-        self._free: list[Page] = []
-        # Oldest first. A page's users also use its ancestors, so children always precede their parents.
-        self._idle: dict[Page, None] = {}
+        self.num_available = num_pages  # free or idle
+        # For each page that was ever used.
+        self._users: list[int] = []
+        self._before: list[int] = []
+        self._contents: list[bytes] = []  # empty while the page is not in the tree
+        self._tree: dict[tuple[int, bytes], int] = {}  # by the page before, and the contents
+        self._children: dict[int, list[bytes]] = {}  # their contents, sorted
+        self._free: list[int] = []
+        self._idle = OrderedDict[int, None]()  # oldest first, and so children before their parents
+        self._trail, self._trail_tokens = no_pages(), b""  # of the last match
 
-    @property
-    def num_available(self) -> int:
-        return self.num_pages - self._num_created + len(self._free) + len(self._idle)
-
-    def match(self, tokens: Sequence[int]) -> Match:
+    def match(self, tokens: Tokens) -> Match:
         """The longest known prefix of `tokens`, short of the last one, whose logits will be needed."""
-        whole: list[Page] = []
-        parent = self._root
-        while True:
-            start = len(whole) * PAGE_SIZE
-            wanted = tuple(tokens[start : min(start + PAGE_SIZE, len(tokens) - 1)])
-            if len(wanted) < PAGE_SIZE or wanted not in parent.children:
+        data, trail, tree = tokens.tobytes(), self._trail, self._tree
+        end = len(data) - TOKEN_BYTES
+        del trail[common_blocks(data, self._trail_tokens, _PAGE_BYTES, min(len(trail), end // _PAGE_BYTES)) :]
+        self._trail_tokens = data
+        parent, start = trail[-1] if trail else _ROOT, len(trail) * _PAGE_BYTES
+        while start + _PAGE_BYTES <= end:
+            if (page := tree.get((parent, data[start : start + _PAGE_BYTES]))) is None:
                 break
-            parent = parent.children[wanted]
-            whole.append(parent)
+            trail.append(parent := page)
+            start += _PAGE_BYTES
         # In sorted order, the child that shares most is one of the two neighbours.
-        index = bisect_left(parent.child_order, wanted)
-        neighbours = parent.child_order[max(index - 1, 0) : index + 1]
-        length, nearest = max(
-            ((common_length(wanted, other), other) for other in neighbours), default=(0, ())
-        )
-        return Match(whole, parent.children[nearest], length) if length else Match(whole)
+        wanted, children = data[start : min(start + _PAGE_BYTES, end)], self._children.get(parent, ())
+        index, length, nearest = bisect_left(children, wanted), 0, b""
+        for other in children[max(index - 1, 0) : index + 1]:
+            if (same := _common_tokens(wanted, other)) > length:
+                length, nearest = same, other
+        return Match(trail[:], tree[parent, nearest] if length else None, length)
 
-    def allocate(self) -> Page:
-        assert self.num_available
-        if not self._free and self._num_created < self.num_pages:
-            self._free.append(Page(self._num_created))
-            self._num_created += 1
-        elif not self._free:
-            self._evict()
-        page = self._free.pop()
-        page.users = 1
-        return page
+    def count_idle(self, match: Match) -> int:
+        """How many of the available pages it takes to hold the match."""
+        page = match.partial if match.partial is not None else match.whole[-1] if match.whole else _ROOT
+        count = 0
+        while page in self._idle:
+            page, count = self._before[page], count + 1
+        return count
 
-    def share(self, page: Page) -> None:
-        self._idle.pop(page, None)
-        page.users += 1
+    def extend(self, table: Table, length: int) -> None:
+        """Adds new pages to a table that the caller holds, until it has `length`."""
+        last = table[-1] if table else _ROOT
+        for _ in range(length - len(table)):
+            assert self.num_available
+            if not self._free and len(self._users) < self.num_pages:
+                self._free.append(len(self._users))
+                self._users.append(0)
+                self._before.append(_ROOT)
+                self._contents.append(b"")
+            elif not self._free:
+                self._evict()
+            page = self._free.pop()
+            self._users[page], self._before[page] = 1, last  # the hold on `last` is now this page's
+            self.num_available -= 1
+            table.append(last := page)
 
-    def publish(self, table: Sequence[Page], tokens: Sequence[int], first: int) -> None:
-        """Record which of `tokens` each page from `first` on holds, unless another already does."""
-        for index in range(first, len(table)):
-            page, parent = table[index], table[index - 1] if index else self._root
-            own = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-            known_parent = parent is self._root or parent.parent is not None
-            if known_parent and page.parent is None and own not in parent.children:
-                page.parent, page.tokens = parent, own
-                parent.children[own] = page
-                insort(parent.child_order, own)
+    def hold(self, pages: Sequence[int]) -> None:
+        """Keeps the last of `pages`, and with it all those before it, until `release`."""
+        page, users = pages[-1] if pages else _ROOT, self._users
+        while page != _ROOT:
+            users[page] += 1
+            if users[page] > 1:
+                return
+            del self._idle[page]
+            self.num_available -= 1
+            page = self._before[page]
 
-    def release(self, pages: Sequence[Page]) -> None:
-        for page in reversed(pages):
-            page.users -= 1
-            if page.users == 0 and page.parent is None:
-                self._free.append(page)
-            elif page.users == 0:
+    def release(self, pages: Sequence[int]) -> None:
+        page, users = pages[-1] if pages else _ROOT, self._users
+        while page != _ROOT:
+            users[page] -= 1
+            if users[page]:
+                break
+            if self._contents[page]:
                 self._idle[page] = None
+            else:
+                self._recycle(page)
+            self.num_available += 1
+            page = self._before[page]
         while len(self._idle) > self.max_idle:
             self._evict()
+
+    def publish(self, table: Table, tokens: Tokens, first: int, stop: int) -> None:
+        """Record which tokens, up to `stop`, each page from `first` on holds, unless another already does."""
+        parent, data = table[first - 1] if first else _ROOT, tokens[first * PAGE_SIZE : stop].tobytes()
+        if first and not self._contents[parent]:
+            return
+        for start in range(0, len(data), _PAGE_BYTES):
+            page, own = table[first + start // _PAGE_BYTES], data[start : start + _PAGE_BYTES]
+            if not self._contents[page]:
+                if self._tree.setdefault((parent, own), page) != page:
+                    return
+                self._contents[page] = own
+                insort(self._children.setdefault(parent, []), own)
+            parent = page
+
+    def withdraw(self, page: int) -> None:
+        """Takes a page out of the tree, with all that follow it. Those in use stay with their users."""
+        branch = [page]
+        for each in branch:
+            branch += [self._tree[each, child] for child in self._children.get(each, ())]
+        for each in reversed(branch):
+            self._unlist(each)
+            if not self._users[each]:
+                del self._idle[each]
+                self._recycle(each)
 
     def forget(self) -> None:
         """Drop every idle page's contents."""
@@ -134,10 +190,27 @@ class PagePool:
             self._evict()
 
     def _evict(self) -> None:
-        page = next(iter(self._idle))
-        assert page.parent is not None and not page.children
-        del self._idle[page]
-        del page.parent.children[page.tokens]
-        del page.parent.child_order[bisect_left(page.parent.child_order, page.tokens)]
-        page.parent, page.tokens = None, ()
+        page, _ = self._idle.popitem(last=False)
+        self._unlist(page)
+        self._recycle(page)
+
+    def _unlist(self, page: int) -> None:
+        assert page not in self._children
+        parent, own = self._before[page], self._contents[page]
+        del self._tree[parent, own]
+        if len(siblings := self._children[parent]) > 1:
+            del siblings[bisect_left(siblings, own)]
+        else:
+            del self._children[parent]
+        self._contents[page] = b""
+        if self._trail and self._trail[-1] == page:
+            self._trail.pop()
+
+    def _recycle(self, page: int) -> None:
         self._free.append(page)
+
+
+def _common_tokens(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return (8 * size - difference.bit_length()) // (8 * TOKEN_BYTES)

@@ -23,14 +23,14 @@ NEGLIGIBLE = 16.0
 def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list[Chosen]:
     """`hidden` is [len(choices), H]."""
     chosen: list[Chosen] = [(0, None)] * len(choices)
-    narrow = [(row, choice.few) for row, choice in enumerate(choices) if choice.few is not None]
+    narrow = [row for row, choice in enumerate(choices) if choice.few is not None]
     wide = [row for row, choice in enumerate(choices) if choice.few is None]
 
     if narrow:
-        union = np.unique(np.concatenate([few for _, few in narrow]))
-        table = head(hidden[[row for row, _ in narrow]], torch.from_numpy(union)).numpy()
-        for (row, few), logits in zip(narrow, table, strict=True):
-            chosen[row] = among_few(logits[union.searchsorted(few)], few, choices[row])
+        few = FewTokens([choices[row] for row in narrow])
+        table = head(hidden[narrow], torch.from_numpy(few.union)).numpy()
+        for row, each in zip(narrow, few.choose(table.ravel()[few.cells]), strict=True):
+            chosen[row] = each
 
     for start in range(0, len(wide), FULL_HEAD_ROWS):
         rows = wide[start : start + FULL_HEAD_ROWS]
@@ -39,7 +39,61 @@ def choose_tokens(head: Head, hidden: Tensor, choices: Sequence[Choice]) -> list
     return chosen
 
 
-def among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
+class FewTokens:
+    """Choices that each allow only a few tokens, which are laid end to end to make them all at once."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        lists = [choice.few for choice in choices if choice.few is not None]
+        self._choices, self._tokens = choices, np.concatenate(lists)
+        self._sizes = np.array([*map(len, lists)])
+        self._starts = self._sizes.cumsum() - self._sizes
+        self._rows = np.arange(len(lists)).repeat(self._sizes)
+        places = np.zeros(self._tokens.max() + 1, np.int32)
+        places[self._tokens] = 1
+        self.union = np.flatnonzero(places == 1)
+        places[self.union] = np.arange(len(self.union))
+        self.cells = self._rows * len(self.union) + places[self._tokens]  # in a table of [choices, union]
+
+    def choose(self, logits: Logits) -> list[Chosen]:
+        """`logits` are those of `cells`. Each choice comes out as `_among_few` would make it."""
+        choices, starts = self._choices, self._starts
+        peaks = np.maximum.reduceat(logits, starts)
+        is_peak = logits == peaks[self._rows]
+        picked = np.minimum.reduceat(np.where(is_peak, np.arange(len(logits)), len(logits) - 1), starts)
+        temperatures = np.array([choice.sampling.temperature for choice in choices], np.float64)
+        is_finite = np.isfinite(peaks)
+        if temperatures.any():
+            is_sampled = (temperatures > 0) & is_finite
+            with np.errstate(all="ignore"):  # in the rows that are not sampled
+                picked = np.where(is_sampled, starts + self._sample(logits, peaks, temperatures), picked)
+        chosen: list[Chosen] = [(token, None) for token in self._tokens[picked].tolist()]
+        for row in {*np.flatnonzero(~is_finite).tolist(), *_unusual(choices)}:
+            some = slice(starts[row], starts[row] + self._sizes[row])
+            chosen[row] = _among_few(logits[some], self._tokens[some], choices[row])
+        return chosen
+
+    def _sample(self, logits: Logits, peaks: Logits, temperatures: NDArray[np.float64]) -> NDArray[np.intp]:
+        """`sample` for each row. Its weights are added up from zero and in order, so they round alike."""
+        rows, sizes = self._rows, self._sizes
+        weights = np.zeros((len(sizes), sizes.max()))
+        columns = np.arange(len(logits)) - self._starts[rows]
+        weights[rows, columns] = np.exp((logits.astype(np.float64) - peaks[rows]) / temperatures[rows])
+        cumulative = weights.cumsum(axis=1)
+        targets = np.array([choice.uniform for choice in self._choices]) * cumulative[:, -1]
+        indices: NDArray[np.intp] = np.minimum((cumulative <= targets[:, None]).sum(axis=1), sizes - 1)
+        return indices
+
+
+def _unusual(choices: Sequence[Choice]) -> list[int]:
+    """Those that are steered, recorded, or sampled from only the likeliest tokens."""
+    return [
+        row
+        for row, each in enumerate(choices)
+        if each.record or each.bias is not None or each.sampling.top_p < 1 or each.sampling.top_k is not None
+    ]
+
+
+def _among_few(logits: Logits, few: NDArray[np.intp], choice: Choice) -> Chosen:
     steered = logits if choice.bias is None else logits + choice.bias
     index = _pick(steered, choice)
     if not steered[index] < np.inf:

@@ -1,18 +1,15 @@
 """A request while the engine works on it."""
 
 import copy
-import hashlib
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchgen.engine.pages import Page
-from batchgen.engine.pictures import FIRST_PICTURE_TOKEN
+from batchgen.engine.memo import Memo
+from batchgen.engine.pages import as_tokens, no_pages
 from batchgen.engine.request import Completion, Decision, Request, Sampling
-
-# Up to this many allowed tokens are listed by id, and only their rows of the output head are multiplied.
-FEW_TOKENS = 256
 
 
 @dataclass(slots=True)
@@ -36,16 +33,21 @@ class Sequence:
 
     choice: Choice
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, memo: Memo | None = None) -> None:
         self.request = request
         self.guide = request.guide
-        self.tokens = list(request.prompt)
-        self.table: list[Page] = []
+        self.tokens = as_tokens(request.prompt)
+        self.table = no_pages()
+        self.num_prompt = len(self.tokens)
         self.num_computed = 0
         self.num_forced = 0
-        self.num_shared = len(request.prompt)  # the fewest that any admission found in the cache
+        self.num_borrowed = 0  # the leading pages of `table` that others were using when it was admitted
+        self.num_shared = self.num_prompt  # the fewest tokens that any admission found there
         self.decisions: list[Decision] = []
         self.finished = False
+        self._memo = memo or Memo()
+        self._hash: blake2b | None = None  # of its first `_num_hashed` tokens, once it has been sampled
+        self._num_hashed = 0
         self._jump_to_next_choice()
         self.num_given = len(self.tokens)  # those before the first choice, which other sequences may share
 
@@ -56,71 +58,58 @@ class Sequence:
 
     @property
     def num_output(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.num_prompt
 
     @property
     def output(self) -> list[int]:
-        return self.tokens[len(self.request.prompt) :]
+        return self.tokens[self.num_prompt :].tolist()
 
     def choose(self, token: int, decision: Decision | None = None) -> None:
         if decision is not None:
             self.decisions.append(decision)
-        self.tokens.append(self._accepted(token))
+        other = self.guide.accept(token)
+        self.tokens.append(token if other is None else other)
         self._jump_to_next_choice()
 
     def fork(self) -> "Sequence":
         """A copy to try tokens on. It owns no pages."""
         twin = copy.copy(self)
-        twin.guide, twin.tokens, twin.table, twin.decisions = self.guide.fork(), list(self.tokens), [], []
+        twin.guide, twin.tokens, twin.table = self.guide.fork(), self.tokens[:], no_pages()
+        twin.decisions, twin._hash = [], self._hash and self._hash.copy()
         return twin
 
     def completion(self, error: str | None = None) -> Completion:
         return Completion(self.request, self.output, self.num_forced, error, self.decisions, self.num_shared)
 
-    def _accepted(self, token: int) -> int:
-        other = self.guide.accept(token)
-        return token if other is None else other
-
     def _jump_to_next_choice(self) -> None:
-        guide = self.guide
+        request, guide, tokens = self.request, self.guide, self.tokens
         while True:
-            self._append_forced(list(guide.forced()))
-            if guide.done or self.num_output >= self.request.max_tokens:
+            position = len(tokens) - self.num_prompt
+            if forced := guide.forced():
+                tokens.extend(forced := forced[: request.max_tokens - position])
+                self.num_forced += len(forced)
+                position += len(forced)
+            if guide.done or position >= request.max_tokens:
                 break
             mask = guide.allowed()
-            few = _few_tokens(mask)
+            few = self._memo.few_tokens(mask)
             if few is None or len(few) > 1:
-                self.choice = self._choice(mask, few)
+                bias = request.steering(guide, few) if request.steering and few is not None else None
+                uniform = self._uniform() if request.sampling.temperature else 0.0
+                self.choice = Choice(position, mask, few, bias, request.sampling, uniform, request.record)
                 return
             if len(few) == 0:
                 break
-            self._append_forced([self._accepted(int(few[0]))])
+            other = guide.accept(only := int(few[0]))
+            tokens.append(only if other is None else other)
+            self.num_forced += 1
         self.finished = True
-
-    def _choice(self, mask: NDArray[np.uint32], few: NDArray[np.intp] | None) -> Choice:
-        request = self.request
-        bias = request.steering(self.guide, few) if request.steering and few is not None else None
-        uniform = self._uniform() if request.sampling.temperature else 0.0
-        return Choice(self.num_output, mask, few, bias, request.sampling, uniform, request.record)
 
     def _uniform(self) -> float:
         """A number in [0, 1) that depends on the seed, the sample's number and the tokens so far alone."""
-        sampling = self.request.sampling
-        digest = hashlib.blake2b(
-            f"{sampling.seed}/{sampling.sample}/{sampling.attempt}/".encode(), digest_size=8
-        )
-        digest.update(np.minimum(np.array(self.tokens, "<u4"), FIRST_PICTURE_TOKEN).tobytes())
-        return (int.from_bytes(digest.digest(), "little") >> 11) / 2**53
-
-    def _append_forced(self, tokens: list[int]) -> None:
-        del tokens[self.request.max_tokens - self.num_output :]
-        self.tokens += tokens
-        self.num_forced += len(tokens)
-
-
-def _few_tokens(mask: NDArray[np.uint32]) -> NDArray[np.intp] | None:
-    words = mask.nonzero()[0]
-    if len(words) > FEW_TOKENS:
-        return None
-    bits = np.unpackbits(mask[words].view(np.uint8), bitorder="little").nonzero()[0]
-    return words[bits >> 5] * 32 + (bits & 31) if len(bits) <= FEW_TOKENS else None
+        if self._hash is None:
+            self._hash = self._memo.hash_of(self.request.sampling, self.tokens)
+        else:
+            self._hash.update(self.tokens[self._num_hashed :])
+        self._num_hashed = len(self.tokens)
+        return (int.from_bytes(self._hash.digest(), "little") >> 11) / 2**53

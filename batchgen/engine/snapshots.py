@@ -5,23 +5,29 @@ that are waiting show where later prompts will part from the one being computed,
 exactly there.
 """
 
-from array import array
 from collections import deque
 from dataclasses import dataclass
 from itertools import chain
 
-from batchgen.engine.pages import PAGE_SIZE, Match, Page, PagePool, common_text_length, pages_for
-from batchgen.engine.scheduler import NO_STATE, Limits, Scheduler, StateSpan, Step
+from batchgen.engine.pages import (
+    PAGE_SIZE,
+    TOKEN_BYTES,
+    Match,
+    PagePool,
+    Table,
+    common_text_length,
+    no_pages,
+    pages_for,
+)
+from batchgen.engine.scheduler import LOOKAHEAD, NO_STATE, Limits, Scheduler, StateSpan, Step
 from batchgen.engine.sequence import Sequence
 
-LOOKAHEAD = 128  # requests that wait only so that their prefixes are known
 REMEMBERED = 32  # requests just begun: a branch that was missed for one of them may come up again
 MOST_SNAPSHOTS = 16  # sorted prompts need only those along one path
 LEAST_GAIN = 3  # in tokens; copying a state takes about as long as computing this many
 STATE_SHARE_OF_MEMORY = 0.6  # the rest is for the attention layers' pages
 
 Key = bytes  # tokens, in a form whose prefixes compare quickly
-_WIDTH = array("I").itemsize
 
 
 def states_within(allowance: int, state_bytes: int, sequences: int) -> int:
@@ -35,7 +41,7 @@ def states_within(allowance: int, state_bytes: int, sequences: int) -> int:
 class Snapshot:
     slot: int
     length: int
-    pages: list[Page]  # the attention layers' keys and values for the same prefix
+    pages: Table  # the attention layers' keys and values for the same prefix
 
 
 class SnapshotScheduler(Scheduler):
@@ -58,6 +64,7 @@ class SnapshotScheduler(Scheduler):
 
     @property
     def capacity(self) -> int:
+        """Some wait only so that their prefixes are known."""
         return min(self.limits.max_sequences, self._most_running) + LOOKAHEAD
 
     def abandon(self, step: Step) -> None:
@@ -80,8 +87,8 @@ class SnapshotScheduler(Scheduler):
         needed = pages_for(len(sequence.tokens)) - whole
         if not self._free_pages(needed + len(self.running), spared=path) and not self.running:
             self._free_pages(self.pool.num_pages, spared=[])
-            return Match()
-        pages = self._snapshots[path[-1]].pages if path else []
+            return Match(no_pages())
+        pages = self._snapshots[path[-1]].pages if path else no_pages()
         return Match(pages[:whole], pages[whole] if rest else None, rest)
 
     def _can_allocate(self, count: int) -> bool:
@@ -91,6 +98,9 @@ class SnapshotScheduler(Scheduler):
         has_others = len(self.running) > 1 and self.waiting
         return self._free_pages(count, self._path(self._key(self.waiting[0])) if has_others else [])
 
+    def _can_spare(self, count: int) -> bool:
+        return super()._can_spare(count) or self._free_pages(count, self._path(self._key(self.waiting[0])))
+
     def _publish(self, sequence: Sequence, start: int, stop: int, step: Step) -> None:
         """Take the sequence's state from `start` to `stop`, and leave snapshots on the way."""
         key = self._key(sequence)
@@ -99,15 +109,14 @@ class SnapshotScheduler(Scheduler):
             self._slots[sequence] = self._free.pop()
         source = slot = self._slots[sequence]
         if is_new:
-            source = self._snapshots[key[: start * _WIDTH]].slot if start else NO_STATE
+            source = self._snapshots[key[: start * TOKEN_BYTES]].slot if start else NO_STATE
         offset = (step.spans[-1].end if step.spans else 0) - start
         for point in self._branch_points(key, start, stop) if start < sequence.num_given else ():
             if not self._make_space_for_snapshot(key):
                 break
             snapshot = Snapshot(self._free.pop(), point, sequence.table[: pages_for(point)])
-            self._snapshots[key[: point * _WIDTH]] = snapshot
-            for page in snapshot.pages:
-                self.pool.share(page)
+            self._snapshots[key[: point * TOKEN_BYTES]] = snapshot
+            self.pool.hold(snapshot.pages)
             step.spans.append(StateSpan(offset + start, offset + point, source, slot))
             step.spans.append(StateSpan(offset + point, offset + point, slot, snapshot.slot))
             start, source = point, slot
@@ -123,7 +132,7 @@ class SnapshotScheduler(Scheduler):
     def _key(self, sequence: Sequence) -> Key:
         """The tokens that it could take from a snapshot: all but the last, whose logits will be needed."""
         if sequence not in self._keys:
-            self._keys[sequence] = array("I", sequence.tokens[:-1]).tobytes()
+            self._keys[sequence] = sequence.tokens[:-1].tobytes()
         return self._keys[sequence]
 
     def _path(self, key: Key) -> list[Key]:
@@ -133,14 +142,14 @@ class SnapshotScheduler(Scheduler):
     def _branch_points(self, key: Key, start: int, stop: int) -> list[int]:
         """The lengths, past `start` and up to `stop`, at which other prompts part from this one."""
         path = self._path(key)
-        reached = len(path[-1]) // _WIDTH if path else 0
+        reached = len(path[-1]) // TOKEN_BYTES if path else 0
         others = list(chain(map(self._key, self.waiting), self._begun)) if self._most_snapshots else []
         points = []
-        while (least := max(reached + LEAST_GAIN, start + 1)) <= min(stop, len(key) // _WIDTH):
-            prefix = key[: least * _WIDTH]
+        while (least := max(reached + LEAST_GAIN, start + 1)) <= min(stop, len(key) // TOKEN_BYTES):
+            prefix = key[: least * TOKEN_BYTES]
             if not (others := [other for other in others if other.startswith(prefix)]):
                 break
-            reached = min(common_text_length(key, each) for each in (min(others), max(others))) // _WIDTH
+            reached = min(common_text_length(key, each) for each in (min(others), max(others))) // TOKEN_BYTES
             if reached <= stop:
                 points.append(reached)
         return points

@@ -30,7 +30,7 @@ class Drafter(Protocol):
     def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
         """For the next token of `ahead`, which is a fork of `origin` that has taken earlier guesses."""
 
-    def remember(self, finished: Sequence) -> None: ...
+    def remember(self, finished: SequenceOf[Sequence]) -> None: ...
 
 
 class Speculator:
@@ -48,13 +48,18 @@ class Speculator:
         crowded = scheduler.waiting and len(scheduler.running) < scheduler.limits.max_sequences
         if not self._always and (crowded or len(scheduler.running) > self._step_cost / 2):
             return
-        choosing = {index: chunk.sequence for index, chunk in enumerate(step.chunks) if chunk.chooses}
-        self._drafter.prepare(list(choosing.values()))
-        for index, sequence in choosing.items():
-            scheduler.add_draft(step, index, self._draft(sequence, self._step_cost / len(scheduler.running)))
+        choosing, saving = step.choosing, self._step_cost / len(scheduler.running)
+        self._drafter.prepare([chunk.sequence for chunk in choosing])
+        for chunk in choosing:
+            scheduler.add_draft(step, chunk, self._draft(chunk.sequence, saving))
 
-    def learn(self, sequence: Sequence) -> None:
-        """Called once the step's tokens have been added to `sequence`."""
+    def learn(self, step: Step, finished: SequenceOf[Sequence]) -> None:
+        """Called once the step's tokens have been added to its sequences."""
+        for chunk in step.chunks if self._open else ():
+            self._score(chunk.sequence)
+        self._drafter.remember(finished)
+
+    def _score(self, sequence: Sequence) -> None:
         for position, guess in self._open.pop(sequence, ()):
             if position >= len(sequence.tokens):
                 break
@@ -62,8 +67,6 @@ class Speculator:
             if sequence.tokens[position] != guess.token:
                 break
             self._right[guess.kind] += 1
-        if sequence.finished:
-            self._drafter.remember(sequence)
 
     def _draft(self, sequence: Sequence, saving: float) -> Draft:
         """`saving` is what one step fewer is worth to this sequence, in tokens."""

@@ -1,6 +1,8 @@
 """Has a schedule's pending prompts answered into the store, and reads every slot's answer back."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 
@@ -19,6 +21,7 @@ from batchgen.store.worksheet import AnswersLost, Counts
 from batchgen.summary import Phase
 
 _ROUNDS = 3  # a disk that loses answers this often will not do better
+_YOUNG_OBJECTS = 50_000  # more than a GPU's batch keeps alive
 _SERVED_PARAMETERS = 8e9  # a guess, which only decides whether a student tries embeddings
 
 
@@ -50,7 +53,7 @@ def answer_pending(
 
     def generate(counts: Counts) -> None:
         nonlocal repeatable
-        with Saver(store) as saver:
+        with Saver(store) as saver, _seldom_collecting():
             _generate(
                 replace(schedule, counts=counts), answerer, saver, progress, phase if is_loaded else "loading"
             )
@@ -79,6 +82,19 @@ def answer_pending(
         finally:
             store.set_aside()
     return Generated(chain(first, answers), repeatable)
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """A step's objects live just long enough to set off full collections, which walk all of torch's."""
+    before = gc.get_threshold()
+    if is_raised := 0 < before[0] < _YOUNG_OBJECTS:
+        gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        if is_raised:
+            gc.set_threshold(*before)
 
 
 def _parameters(model: Model) -> float:

@@ -9,6 +9,7 @@ import pytest
 from batchgen.cluster import driver, worker
 from batchgen.cluster import pool as pool
 from batchgen.cluster.allocation import Machine, allocate
+from batchgen.engine.scheduler import Scheduler
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.job.file import load_job
 from tests.cluster.support import InProcess, documents, run_on
@@ -71,15 +72,17 @@ def test_four_workers_give_the_same_output_for_about_the_same_tokens(docqa, seed
     assert sum(each["computed_tokens"] for each in summary.workers) == summary.computed_tokens
 
 
-def test_the_model_loads_once_and_the_engine_stays_full_across_units(project):
-    running, loads = [], []
+def test_the_model_loads_once_and_the_engine_stays_full_across_units(project, monkeypatch):
+    running, loads, schedule = [], [], Scheduler.schedule
 
     def before(process, method, arguments):
         loads.extend([method] * (method == "load"))
-        if method == "work":
-            scheduler = process.worker._engine.scheduler
-            running.append(len(scheduler.running) + len(scheduler.waiting))
 
+    def counted(scheduler):
+        running.append(len(scheduler.running) + len(scheduler.waiting))
+        return schedule(scheduler)
+
+    monkeypatch.setattr(Scheduler, "schedule", counted)
     run_on(numbered(project, 200), InProcess(before), 1, reply=echo)
     assert len(loads) == 1
     assert set(running[1 : len(running) * 3 // 4]) == {16}

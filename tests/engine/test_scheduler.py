@@ -66,13 +66,18 @@ def random_speculator(rng):
 
 
 def check_pages(engine):
-    pool, users = engine.scheduler.pool, {}
-    for sequence in engine.scheduler.running:
-        for page in sequence.table:
-            users[page] = users.get(page, 0) + 1
-    assert all(page.users == count for page, count in users.items())
-    assert len({page.number for page in users}) == len(users)
-    assert pool.num_available == pool.num_pages - len(users)
+    scheduler = engine.scheduler
+    held = {page for sequence in scheduler.running for page in sequence.table}
+    held |= {
+        page for each in getattr(scheduler, "_pinned", {}).values() for page in way_to(each, scheduler.pool)
+    }
+    assert scheduler.pool.num_available == scheduler.pool.num_pages - len(held)
+
+
+def way_to(page, pool):
+    while page >= 0:
+        yield page
+        page = pool._before[page]
 
 
 def drain(engine, requests, each_step=lambda: None):

@@ -12,11 +12,11 @@ import batchgen
 from batchgen import BatchgenError
 from batchgen.job.file import load_job
 from batchgen.model.language_model import find_model
-from batchgen.store import saving
 from batchgen.store.answers import AnswerStore
 from tests.cluster.support import InProcess, run_on
 from tests.support.jobs import Project
 from tests.support.models import CHATML, tokenizer_json, write_model
+from tests.support.saving import save_after_each_step
 
 WEIGHTS = "model/model.safetensors"
 FILES = [WEIGHTS, "model/config.json", "model/tokenizer.json", "model/tokenizer_config.json"]
@@ -103,7 +103,7 @@ def test_files_that_are_replaced_whole_after_loading_change_nothing(job):
 
 
 def test_loaded_weights_that_are_overwritten_stop_the_run(job, monkeypatch):
-    monkeypatch.setattr(saving, "SAVE_SECONDS", 0)
+    save_after_each_step(monkeypatch)
     shutil.copytree(job.folder / "model", job.folder / "copy")
     with pytest.raises(BatchgenError, match=CHANGED):
         job.run(None, watch=once(lambda summary: summary.rows_done == 2, lambda: job.overwrite(WEIGHTS)))

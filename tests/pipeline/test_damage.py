@@ -21,12 +21,13 @@ from batchgen.pipeline.history import History
 from batchgen.pipeline.progress import Options
 from batchgen.pipeline.workspace import inspect_workspace
 from batchgen.quality.report.effort import effort
-from batchgen.store import saving, segments
+from batchgen.store import segments
 from batchgen.store.answers import MERGE_AT, AnswerStore
 from batchgen.tools.upkeep import read_status, sweep
 from tests.io.support import answer, key
 from tests.support.jobs import Project, echo
 from tests.support.models import CHATML, write_model
+from tests.support.saving import save_after_each_step
 from tests.support.scripted import Replier
 
 TEXTS = [f"row {n}" for n in range(6)]
@@ -71,7 +72,7 @@ def publishing(summary):
 @pytest.fixture
 def job(project, monkeypatch):
     """Each of its rows gets a segment."""
-    monkeypatch.setattr(saving, "SAVE_SECONDS", 0)
+    save_after_each_step(monkeypatch)
     return project.job(engine={"max_sequences": 1}).rows(TEXTS)
 
 

@@ -14,11 +14,11 @@ import pytest
 from batchgen import BatchgenError, JobError, Unfinished
 from batchgen.job.file import load_job
 from batchgen.model import checkpoint
-from batchgen.store import saving
 from batchgen.store.answers import AnswerStore
 from batchgen.tools.upkeep import read_status, sweep
 from tests.support.jobs import echo, obj
 from tests.support.models import CHATML, write_model
+from tests.support.saving import save_after_each_step
 from tests.support.scripted import ScriptedModel
 
 TEXTS = [f"row {n:02}" for n in range(12)]
@@ -126,7 +126,7 @@ def test_an_interrupted_run_keeps_its_answers_and_the_previous_output(slow_job):
 
 
 def test_answers_are_saved_while_the_run_goes_on(slow_job, monkeypatch):
-    monkeypatch.setattr(saving, "SAVE_SECONDS", 0)
+    save_after_each_step(monkeypatch)
     seen = []
     slow_job.run(watch=when(9, lambda: seen.append(read_status(load_job(slow_job.file)))))
     assert (seen[0].answered_rows, seen[0].running) == (9, True)
@@ -211,7 +211,7 @@ def test_a_full_disk_is_named_and_loses_nothing(slow_job, monkeypatch, phase):
             monkeypatch.setattr(os, "fsync", full)
 
     slow_job.rows(["old"]).run()
-    monkeypatch.setattr(saving, "SAVE_SECONDS", 0)
+    save_after_each_step(monkeypatch)
     with pytest.raises(BatchgenError, match="(?i)space|full") as caught:
         slow_job.rows(TEXTS).run(watch=watch)
     monkeypatch.undo()

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 
 from batchgen.engine.core import Engine
+from batchgen.engine.gpu.engine import OverlappingEngine
 from batchgen.engine.pages import PAGE_SIZE, PagePool
+from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.scheduler import Limits
 
 
@@ -23,14 +25,17 @@ class ScriptedModel:
     def new_cache(self, num_pages, num_states=0):
         return np.full((num_pages, PAGE_SIZE), -1)
 
+    def store(self, batch, cache):
+        positions = batch.positions.numpy()
+        pages = batch.page_tables.numpy()[batch.owners.numpy(), positions // PAGE_SIZE]
+        cache[pages, positions % PAGE_SIZE] = batch.tokens.numpy()
+        for source, target, count in batch.copies.tolist():
+            cache[target, :count] = cache[source, :count]
+
     def forward(self, batch, cache):
         positions, tables = batch.positions.numpy(), batch.page_tables.numpy()[batch.owners.numpy()]
         self.batch_sizes.append(len(positions))
-        cache[tables[np.arange(len(tables)), positions // PAGE_SIZE], positions % PAGE_SIZE] = (
-            batch.tokens.numpy()
-        )
-        for source, target, count in batch.copies.tolist():
-            cache[target, :count] = cache[source, :count]
+        self.store(batch, cache)
         contexts = [cache[tables[t]].ravel()[: positions[t] + 1].tolist() for t in batch.choosers.tolist()]
         self._logits = [self.script(context) for context in contexts]
         return torch.arange(len(contexts))[:, None]
@@ -40,6 +45,19 @@ class ScriptedModel:
             np.stack([self._logits[row] for row in hidden[:, 0].tolist()]), dtype=torch.float32
         )
         return logits if tokens is None else logits[:, tokens]
+
+
+def overlapping(model, pool, limits, speculator=None):
+    """The GPU's engine, which overlaps every step that it can."""
+
+    def launch_for(cache):
+        def launch(batch, choices):
+            chosen = choose_tokens(model.head, model.forward(batch, cache), choices)
+            return lambda: chosen
+
+        return launch
+
+    return OverlappingEngine(model, pool, limits, speculator, launch_for, step_cost=1)
 
 
 class Replier:

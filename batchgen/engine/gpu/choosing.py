@@ -15,7 +15,7 @@ from torch import Tensor
 
 from batchgen.engine.kernels.triton.sampling import pick_tokens
 from batchgen.engine.request import Decision
-from batchgen.engine.sampler import Chosen, among_few
+from batchgen.engine.sampler import Chosen, FewTokens
 from batchgen.engine.sequence import Choice
 
 Logits = Callable[[Tensor, Tensor | None], Tensor]
@@ -28,17 +28,15 @@ class Choosing:
 
     def __init__(self, choices: Sequence[Choice]) -> None:
         self._choices = choices
-        self._narrow = {row: choice.few for row, choice in enumerate(choices) if choice.few is not None}
+        self._narrow = [row for row, choice in enumerate(choices) if choice.few is not None]
+        self._few = FewTokens([choices[row] for row in self._narrow]) if self._narrow else None
         self._wide = [row for row, choice in enumerate(choices) if choice.few is None]
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
-        if self._narrow:
-            lists = list(self._narrow.values())
-            union, columns = np.unique(np.concatenate(lists), return_inverse=True)
-            rows = np.repeat(np.arange(len(lists)), [len(few) for few in lists])
-            arrays["narrow"] = np.array(list(self._narrow), np.int64)
-            arrays["union"], arrays["cells"] = union.astype(np.int64), rows * len(union) + columns
+        if self._few:
+            arrays["narrow"] = np.array(self._narrow, np.int64)
+            arrays["union"], arrays["cells"] = self._few.union, self._few.cells
         if wide := [self._choices[row] for row in self._wide]:
             # Rows in the same state of a grammar have the same array, which then goes up once.
             masks = {id(choice.mask): choice.mask for choice in wide}
@@ -76,9 +74,9 @@ class Choosing:
             choice = self._choices[row]
             decision = Decision(choice.position, probability) if choice.record else None
             chosen[row] = (None, None) if math.isnan(probability) else (int(token), decision)
-        for row, few in self._narrow.items():
-            chosen[row] = among_few(results[start : start + len(few)], few, self._choices[row])
-            start += len(few)
+        if self._few:
+            for row, each in zip(self._narrow, self._few.choose(results[start:]), strict=True):
+                chosen[row] = each
         return chosen
 
 

@@ -8,9 +8,10 @@ that an earlier one is still to write.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any
 
+from batchgen.engine.balance import Division
 from batchgen.engine.batch import Batch
 from batchgen.engine.core import Engine, EngineModel
 from batchgen.engine.pages import PagePool
@@ -43,6 +44,7 @@ class OverlappingEngine(Engine):
     ) -> None:
         """`launch_for` is given the cache. `step_cost` is a step's fixed cost, counted in tokens."""
         super().__init__(model, pool, limits, speculator)
+        self._launch_for = launch_for
         self.launch = launch_for(self.cache)
         self.overlapped_steps = 0
         self._step_cost = step_cost
@@ -50,8 +52,6 @@ class OverlappingEngine(Engine):
 
     def step(self) -> list[Completion]:
         """Launch a step, and return the requests that the one before it has finished."""
-        if self.model.state_bytes:  # with recurrent layers, steps do not overlap
-            return super().step()
         flight = self._flight
         step = self._schedule_beside(flight.choosers) if flight and self._worth_overlapping(flight) else None
         if step and step.chunks:
@@ -63,20 +63,26 @@ class OverlappingEngine(Engine):
             if self.speculator:
                 self.speculator.add_drafts(self.scheduler, step)
             self._take_off(step)
-        finished, self._ready = self._ready, []
-        return finished
+        return self._end_step()
+
+    def _divide_cache(self, division: Division, window: int) -> None:
+        self._land(None)
+        del self.launch  # which holds the old cache
+        super()._divide_cache(division, window)
+        self.launch = self._launch_for(self.cache)
 
     def _compute(self, batch: Batch, choices: list[Choice]) -> list[Chosen]:
         return self.launch(batch, choices)()
 
     def _worth_overlapping(self, flight: _Flight) -> bool:
         """A small step is better joined to the next than left to read all the weights by itself."""
-        if any(chunk.draft.tokens for chunk in flight.step.chunks):  # the speculator minds one step
+        if flight.step.drafted:  # the speculator minds one step
             return False
         scheduler = self.scheduler
         room = max(0, scheduler.limits.max_sequences - len(scheduler.running))
         ready = chain(scheduler.running, islice(scheduler.waiting, room))
-        return sum(len(each.tokens) - each.num_computed for each in ready) >= self._step_cost
+        totals = accumulate(len(each.tokens) - each.num_computed for each in ready)
+        return any(total >= self._step_cost for total in totals)
 
     def _schedule_beside(self, away: set[Sequence]) -> Step | None:
         """A step for up to half of the sequences, or for as many as pay for its fixed cost."""

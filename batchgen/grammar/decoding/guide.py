@@ -123,7 +123,9 @@ class AnswerGuide:
         walk, is_end = self._walk, token in self._vocabulary.end_tokens
         state, leeway = walk.state, walk.state.leeway
         piece = b"" if is_end else self._vocabulary.piece(token)
-        move, self._moves = self._moves.get(token), {}
+        move = None
+        if self._moves:
+            move, self._moves = self._moves.get(token), {}
         step: Detour | Rejoin | None = None
         if self._detour:
             step = self._detour.take(piece, walk.fits)
@@ -169,10 +171,13 @@ class AnswerGuide:
 
     def _announce(self, forced: Sequence[int], is_final: bool) -> None:
         """Queue the answer's last tokens for the engine, and see whether it ends with them."""
-        self._pending += forced[: max(0, self._left)]
-        self._position += len(forced)
-        self._complete = is_final or (self._left <= 0 and self._walk.state.matcher.is_stopped())
-        self.done = is_final or self._left <= 0
+        left = self._left
+        if forced:
+            self._pending += forced[: max(0, left)]
+            self._position += len(forced)
+            left -= len(forced)
+        self._complete = is_final or (left <= 0 and self._walk.state.matcher.is_stopped())
+        self.done = is_final or left <= 0
 
     def _fail(self, error: Stuck) -> None:
         self._error = f"the grammar could not go on: {error}"

@@ -40,7 +40,7 @@ class GrammarState:
         return self if self.summary else replace(self, matcher=self.matcher.deep_copy())
 
 
-Step = tuple[Sequence[int], GrammarState]  # the tokens that are forced next, and the state after them
+Step = tuple[Sequence[int], bytes, GrammarState]  # the tokens forced next, their text, and the state after
 
 
 class StateGraph:
@@ -98,10 +98,10 @@ class StateGraph:
             self._forget()
         summary = self._language.summarise(state.summary.text + self._vocabulary.decode([token]))
         if summary and (known := self._states.get((summary, None))):
-            step = (), known
+            step = (), b"", known
         else:
             step = self._advance(state, token, tokens, summary)
-        if (reached := step[1].summary) is not None:
+        if (reached := step[2].summary) is not None:
             is_general = length and not step[0] and (reached, None) in self._states
             state.edges[-length if is_general else token] = step
             self._bytes += _EDGE_BYTES
@@ -117,17 +117,21 @@ class StateGraph:
             matcher = self._revive(state, tokens).deep_copy()
             forced, has_forced_bytes = self._consume(matcher, [token], text)
             _check(matcher)
-        text += self._vocabulary.decode(forced)
+        text += (forced_text := self._vocabulary.decode(forced))
         if summary and forced:
             summary = self._language.summarise(text)
         if summary is None:
-            return forced, GrammarState(matcher, None, state.build, self._is_final(matcher, text))
+            return (
+                forced,
+                forced_text,
+                GrammarState(matcher, None, state.build, self._is_final(matcher, text)),
+            )
         # How forced bytes are split into tokens depends on the token before them.
         key = (summary, (forced or [token])[-1] if has_forced_bytes else None)
         if key not in self._states:
             self._states[key] = GrammarState(matcher, summary, state.build, self._is_final(matcher, text))
             self._bytes += _STATE_BYTES + _STATE_BYTES_PER_TOKEN * len(tokens)
-        return forced, self._states[key]
+        return forced, forced_text, self._states[key]
 
     def _consume(self, matcher: LLMatcher, chosen: list[int], text: bytes) -> tuple[list[int], bool]:
         """The tokens forced after `chosen`, which ends `text`, and whether more bytes are forced after those.
@@ -175,6 +179,7 @@ class StateGraph:
         # Every answer starts here, so this state is shared even when its text is too long to summarise.
         text = self._vocabulary.decode(opening)
         summary = self._language.summarise(text) or PrefixSummary(text)
+        self.opening_text = text
         self.start = (
             tuple(opening),
             GrammarState(matcher, summary, self._builds, self._is_final(matcher, text)),

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,12 @@ class Vocabulary:
         control = {*control_tokens, *end_tokens, *filter(self._tokenizer.is_special_token, range(size))}
         self._ordinary = np.arange(max(size, width)) < min(size, width)
         self._ordinary[[token for token in control if 0 <= token < size]] = False
+        self._unusual = frozenset(np.flatnonzero(~self._ordinary).tolist())
         self.text_mask = self.mask_of(np.flatnonzero(self._ordinary))
         self._end_mask = self.mask_of(sorted(self.end_tokens))
         self._answer_mask = self.text_mask | self._end_mask
-        self._pieces: dict[int, bytes] = {}
+        tokenizer = self._tokenizer
+        self.piece: Callable[[int], bytes] = cache(lambda token: tokenizer.decode_bytes([token]))
         self._offered: dict[Offer, Mask] = {}
         self._plain_lengths: dict[int, int] = {}
 
@@ -102,11 +104,6 @@ class Vocabulary:
         tokens = self._without_control(self._tokenizer.tokenize_bytes(text)) if text else []
         return tokens if self.decode(tokens) == text else self._by_bytes(text)
 
-    def piece(self, token: int) -> bytes:
-        if (piece := self._pieces.get(token)) is None:
-            piece = self._pieces[token] = self.decode([token])
-        return piece
-
     def decode(self, tokens: Sequence[int]) -> bytes:
         return self._tokenizer.decode_bytes(list(tokens))
 
@@ -136,7 +133,7 @@ class Vocabulary:
 
     def _without_control(self, tokens: list[int]) -> list[int]:
         """The tokenizer makes a control token of a label such as `<|im_end|>`: spell that out instead."""
-        if all(self._ordinary[token] for token in tokens):
+        if self._unusual.isdisjoint(tokens):
             return tokens
         spelled = []
         for token in tokens:

@@ -28,12 +28,9 @@ class Walk:
     def take(self, token: int) -> Sequence[int]:
         """Go on by a token that the grammar has, and by those that it then forces, which are returned."""
         state = self.state
-        forced, self.state = state.edges.get(token) or self._graph.follow(state, token, self.tokens)
-        self.tokens.append(token)
-        self.text += self._vocabulary.piece(token)
-        if forced:
-            self.tokens += forced
-            self.text += self._vocabulary.decode(forced)
+        forced, text, self.state = state.edges.get(token) or self._graph.follow(state, token, self.tokens)
+        self.tokens += (token, *forced)
+        self.text += self._vocabulary.piece(token) + text
         return forced
 
     def fits(self, text: bytes, *, whole: bool = False) -> bool:
@@ -61,4 +58,4 @@ class Walk:
     def _restart(self) -> None:
         opening, self.state = self._graph.start
         self.tokens = list(opening)
-        self.text = self._vocabulary.decode(opening)
+        self.text = self._graph.opening_text

@@ -60,7 +60,7 @@ def training_sequence(labelled: LabelledPrompt) -> TrainingSequence:
     if sequence.finished and (given := guide.answer()).status == "ok" and given.text == labelled.label:
         if not targets:
             raise Unwritable("no other answer is allowed")
-        return TrainingSequence(sequence.tokens[: targets[-1].position + 1], targets)
+        return TrainingSequence(sequence.tokens[: targets[-1].position + 1].tolist(), targets)
     if sequence.num_output >= request.max_tokens:
         raise Unwritable("the label is longer than `max_tokens` allows")
     raise Unwritable("the grammar does not let the model write the label")

@@ -13,7 +13,7 @@ from batchgen.engine.scheduler import Limits
 from tests.cluster.support import documents
 from tests.engine import test_scheduler as scripted
 from tests.engine.models import zoo
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import ScriptedModel, overlapping
 
 
 class ScriptedHybrid(ScriptedModel):
@@ -44,13 +44,18 @@ def test_random_loads_give_each_request_its_own_answer(seed):
     cases = [(prompt, [4] * rng.choice([0, 3, 20]), rng.randint(1, 30)) for prompt in prompts]
     limits = Limits(rng.choice([7, 32, 512]), rng.choice([1, 3, 64]), num_states=rng.choice([1, 2, 5, 80]))
     pool = PagePool(rng.choice([pages_for(130), 14, 400]))
-    engine = Engine(ScriptedHybrid(scripted.script), pool, limits)
+    overlaps = seed % 4 > 1
+    engine = (overlapping if overlaps else Engine)(ScriptedHybrid(scripted.script), pool, limits)
     requests, done = [Request(p, scripted.JumpyGuide(o), n) for p, o, n in cases], {}
     for request in requests:
         engine.submit(request)
     while engine.busy:
         done |= {each.request: list(each.tokens) for each in engine.step()}
-        if engine.scheduler.running and rng.random() < (0.1 if limits.max_batch_tokens > 7 else 0.002):
+        if (
+            not overlaps
+            and engine.scheduler.running
+            and rng.random() < (0.1 if limits.max_batch_tokens > 7 else 0.002)
+        ):
             engine.scheduler.preempt()
     assert [done[each] for each in requests] == [scripted.one_by_one(*case) for case in cases]
     engine.scheduler.abandon(engine.scheduler.schedule())

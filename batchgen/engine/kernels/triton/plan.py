@@ -5,10 +5,7 @@ A prefix that neighbouring sequences share, a sequence's own keys, and a piece o
 just tiles. Each leaves one *part* for each of its tokens, and a token's parts are merged by log-sum-exp.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +14,7 @@ from batchgen.engine.batch import Batch
 from batchgen.engine.pages import PAGE_SIZE
 
 Ints = NDArray[np.int32]
+Numbers = NDArray[np.intp]
 
 TILE_TOKENS = 32
 TILE_FIELDS = 6
@@ -41,23 +39,14 @@ class AttentionPlan:
         return int(self.parts[-1])
 
 
-class _Span(NamedTuple):
-    """The sequences from `first` up to `last` attend to the keys from `start` up to `stop`."""
-
-    first: int
-    last: int
-    start: int
-    stop: int
-
-
 def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
     """`batch` is on the CPU. Long key ranges are cut until there are about `wanted_tiles` equal pieces."""
     positions, owners, tables = (x.numpy() for x in (batch.positions, batch.owners, batch.page_tables))
     bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))  # of each sequence's tokens
     rows, lengths = owners[bounds[:-1]], positions[bounds[1:] - 1] + 1
     common = _common_pages(tables[rows], positions[bounds[:-1]] // PAGE_SIZE)
-    found = _spans(common, np.diff(bounds).tolist(), lengths.tolist(), _Span(0, len(rows), 0, 0), 0)
-    first, last, start, stop = np.array(list(found)).T
+    levels = _spans(common, bounds, lengths)
+    first, last, start, stop = np.concatenate(levels, axis=1)
 
     tokens = bounds[last] - bounds[first]
     num_tiles = -(-tokens // TILE_TOKENS)
@@ -66,10 +55,11 @@ def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
     piece_length = -((start - stop) // (num_pieces * PAGE_SIZE)) * PAGE_SIZE
 
     # Spans come outermost first, so all the sequences of one have the same number of parts so far.
-    taken, first_part = [0] * len(rows), []
-    for low, high, pieces in zip(first.tolist(), last.tolist(), num_pieces.tolist(), strict=True):
-        first_part.append(taken[low])
-        taken[low:high] = [taken[low] + pieces] * (high - low)
+    taken, first_part, done = np.zeros(len(rows), np.intp), np.empty_like(first), 0
+    for low, high, _, _ in levels:
+        level = slice(done, done := done + len(low))
+        first_part[level] = taken[low]
+        taken += _spread(num_pieces[level], low, high, len(rows))
 
     counts = num_tiles * num_pieces
     span = np.repeat(np.arange(len(counts)), counts)
@@ -81,7 +71,7 @@ def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
         rows[first][span] * tables.shape[1],
         key,
         np.minimum(key + piece_length[span], stop[span]),
-        np.array(first_part)[span] + piece,
+        first_part[span] + piece,
     )
     return AttentionPlan(
         slots=_slots(tables, owners, positions),
@@ -104,43 +94,54 @@ def _slots(tables: Ints, owners: Ints, positions: Ints) -> Ints:
     return slots
 
 
-def _common_pages(tables: Ints, pages_behind: Ints) -> list[int]:
+def _common_pages(tables: Ints, pages_behind: Ints) -> Numbers:
     """How many leading pages each sequence shares with the next, of those that both have left behind."""
-    same = np.logical_and.accumulate(tables[1:] == tables[:-1], axis=1).sum(axis=1)
-    common: list[int] = np.minimum(same, np.minimum(pages_behind[1:], pages_behind[:-1])).tolist()
+    differ = tables[1:] != tables[:-1]
+    differ[:, -1] = True  # no sequence has left its last page behind
+    common: Numbers = np.minimum(differ.argmax(axis=1), np.minimum(pages_behind[1:], pages_behind[:-1]))
     return common
 
 
-def _spans(
-    common: list[int], sizes: list[int], lengths: list[int], done: _Span, level: int
-) -> Iterator[_Span]:
-    """Covers the keys that are left to the sequences of `done`."""
-    pending = [(done.first, done.last, done.stop // PAGE_SIZE)]
-    while pending:
-        first, last, pages = pending.pop()
-        for low, high in _runs(common, first, last, pages + SHORTEST_SHARED_PAGES):
-            if high - low == 1 or level == SHARED_LEVELS:
-                yield from (_Span(each, each + 1, done.stop, lengths[each]) for each in range(low, high))
-                continue
-            shared = _Span(low, high, done.stop, min(common[low : high - 1]) * PAGE_SIZE)
-            if sharing_pays(sizes[low:high], shared.stop - shared.start):
-                yield shared
-                yield from _spans(common, sizes, lengths, shared, level + 1)
-            else:  # it may still pay for some of them, which share more
-                pending.append((low, high, shared.stop // PAGE_SIZE))
+def _spans(common: Numbers, bounds: Numbers, lengths: Ints) -> list[Numbers]:
+    """Covers every sequence's keys, a level at a time. The last level is what each attends to by itself.
+
+    A level is [4, spans]: the sequences from one number up to another attend to the keys from a third up to a
+    fourth.
+    """
+    count, levels = len(lengths), []
+    passes = np.concatenate([[0], _passes(np.diff(bounds)).cumsum()])
+    done = np.zeros(count, np.intp)  # the pages that each has covered
+    joined = np.ones(count - 1, np.bool_)  # with the next, so far
+    for _ in range(SHARED_LEVELS):
+        found, open_, floor = [np.empty((4, 0), np.intp)], joined, done
+        while (open_ := open_ & (common >= floor[1:] + SHORTEST_SHARED_PAGES)).any():
+            edges = np.flatnonzero(np.diff(open_, prepend=False, append=False))
+            low, high = edges[::2], edges[1::2] + 1
+            pages = np.minimum.reduceat(np.append(common, 0), edges)[::2]
+            tokens, keys = bounds[high] - bounds[low], (pages - done[low]) * PAGE_SIZE
+            pays = (passes[high] - passes[low] - _passes(tokens)) * keys > PART_COST * tokens
+            found.append(np.stack([low, high, done[low] * PAGE_SIZE, pages * PAGE_SIZE])[:, pays])
+            # Where it does not pay, it may still for some of them, which share more.
+            floor = _spread(pages * ~pays, low, high, count)
+            open_ = open_ & (floor[1:] > 0)
+        levels.append(level := np.concatenate(found, axis=1))
+        low, high, start, stop = level
+        done = done + _spread((stop - start) // PAGE_SIZE, low, high, count)
+        joined = _spread(np.ones_like(low), low, high - 1, count)[:-1] > 0
+    each = np.arange(count)
+    return [*levels, np.stack([each, each + 1, done * PAGE_SIZE, lengths])]
 
 
-def _runs(common: list[int], first: int, last: int, pages: int) -> Iterator[tuple[int, int]]:
-    """Cuts a range of sequences wherever two neighbours share fewer than `pages`."""
-    cuts = [first, *(each + 1 for each in range(first, last - 1) if common[each] < pages), last]
-    return pairwise(cuts)
+def _passes(tokens: Numbers) -> Numbers:
+    return -(-tokens // TOKENS_IN_A_PASS)
 
 
-def sharing_pays(sizes: list[int], keys: int) -> bool:
-    """Whether sequences with these numbers of tokens in the step should read `keys` keys together."""
-    apart = sum(-(-size // TOKENS_IN_A_PASS) for size in sizes)
-    together = -(-sum(sizes) // TOKENS_IN_A_PASS)
-    return (apart - together) * keys > PART_COST * sum(sizes)
+def _spread(values: Numbers, low: Numbers, high: Numbers, count: int) -> Numbers:
+    """Each value from its `low` up to its `high`, and zeros elsewhere. The ranges do not overlap."""
+    changes = np.zeros(count + 1, np.intp)
+    changes[low] = values
+    changes[high] -= values
+    return changes[:-1].cumsum()
 
 
 def _independent_copies(copies: list[list[int]]) -> Ints:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -66,9 +67,14 @@ def upload(arrays: Arrays, device: torch.device, into: Tensor | None = None) -> 
     for (name, array), start in zip(arrays.items(), starts, strict=False):
         place = slice(start, start + array.nbytes)
         memory[place].view(array.dtype)[:] = array.ravel()
-        views[name] = buffer[place].view(getattr(torch, array.dtype.name)).view(array.shape)
+        views[name] = buffer[place].view(_torch_dtype(array.dtype)).view(array.shape)
     buffer[: len(host)].copy_(host, non_blocking=True)
     return views
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(torch, dtype.name)
 
 
 def padded_size(num_bytes: int) -> int:
