@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from batchgen.engine.kernels.builds import usable_builds
+from batchgen.engine.kernels.builds import WITH_INT8_ATTENTION, usable_builds
+from batchgen.engine.kernels.int8 import NativeInt8Kernels
 from batchgen.engine.kernels.interface import DeltaRule, Heads
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
+from batchgen.engine.kernels.selfcheck import attention_inputs, relative_error, sample_batch
 from tests.support.kernels import NATIVE_CASES, assert_close, check_attention, check_rowwise, variant
 
 
@@ -15,6 +17,29 @@ def pair(request, two_threads):
     torch.manual_seed(0)
     native = NativeKernels(*request.param)
     return native, ReferenceKernels(native.dtype)
+
+
+BYTE_CASES = [case for case in NATIVE_CASES if case[0] in WITH_INT8_ATTENTION and case[1] != torch.int16]
+
+
+@pytest.fixture(
+    params=[*((*case, False) for case in NATIVE_CASES), *((*case, True) for case in BYTE_CASES)], ids=str
+)
+def attending(request, two_threads):
+    """A pair, for each type of cache too."""
+    torch.manual_seed(0)
+    *case, in_bytes = request.param
+    native = NativeInt8Kernels(*case).with_byte_cache() if in_bytes else NativeKernels(*case)
+    return native, ReferenceKernels(native.dtype)
+
+
+def attended(kernels, heads, qkv, rotation, chunks):
+    """One sequence's results, when its tokens come in those ranges."""
+    layer, results = kernels.attention(heads, 10), []
+    for start, stop in chunks:
+        batch, queries = sample_batch([(list(range(10)), start, stop)]), torch.arange(stop - start).int()
+        results.append(layer(qkv[start:stop], rotation[start:stop], batch, queries))
+    return torch.cat(results)
 
 
 def test_the_native_kernels_are_built():
@@ -29,8 +54,8 @@ def test_norm_and_activation(pair, width):
 @pytest.mark.parametrize(
     "shape", [(9, 3, 64), (4, 4, 128), (8, 1, 32), (7, 1, 80), (2, 1, 256), (4, 2, 96), (2, 2, 6)], ids=str
 )
-def test_attention_on_ragged_batches_with_poisoned_pages(pair, shape):
-    check_attention(pair, Heads(*shape, scale=shape[2] ** -0.5), rotary_dim=shape[2])
+def test_attention_on_ragged_batches_with_poisoned_pages(attending, shape):
+    check_attention(attending, Heads(*shape, scale=shape[2] ** -0.5), rotary_dim=shape[2])
 
 
 @pytest.mark.parametrize(
@@ -45,8 +70,33 @@ def test_attention_on_ragged_batches_with_poisoned_pages(pair, shape):
         ("window=70 softcap norm sinks", 0),
     ],
 )
-def test_attention_variants(pair, features, rotary_dim):
-    check_attention(pair, variant(features), rotary_dim)
+def test_attention_variants(attending, features, rotary_dim):
+    check_attention(attending, variant(features), rotary_dim)
+
+
+def test_attention_gives_the_same_bits_however_a_prompt_is_cut(attending):
+    kernels, heads = attending[0], Heads(3, 1, 64, 0.5)
+    inputs = attention_inputs(heads, 150, kernels.dtype)
+    inputs[0][:, : 3 * 64] *= 12  # so that peaks are raised
+    whole = attended(kernels, heads, *inputs, [(0, 150)])
+    assert torch.equal(attended(kernels, heads, *inputs, [(0, 67), (67, 68), (68, 149), (149, 150)]), whole)
+
+
+def test_a_heavy_first_token_with_a_small_value_leaves_the_others_their_precision(attending):
+    """Trained models put most of their attention on such a token."""
+    heads = Heads(1, 1, 64, 0.125)
+    qkv, rotation = attention_inputs(heads, 60, attending[0].dtype)
+    qkv[:, 0], qkv[0, 64], qkv[0, 128:] = 8, 8, qkv[0, 128:] / 1000
+    rotation[:, :32], rotation[:, 32:] = 1, 0
+    assert relative_error(*(attended(each, heads, qkv, rotation, [(0, 60)]) for each in attending)) < 0.08
+
+
+@pytest.mark.parametrize("column", [3, 64 + 3, 128 + 3], ids=["query", "key", "value"])
+def test_attention_does_not_hide_an_overflow(attending, column):
+    heads = Heads(1, 1, 64, 0.125)
+    qkv, rotation = attention_inputs(heads, 70, attending[0].dtype)
+    qkv[69 if column < 64 else 5, column] = torch.nan
+    assert not attended(attending[0], heads, qkv, rotation, [(0, 70)])[69].isfinite().all()
 
 
 @pytest.mark.parametrize("dims", [(16, 24), (128, 128)], ids=str)

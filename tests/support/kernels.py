@@ -15,6 +15,7 @@ from batchgen.engine.sequence import Sequence
 from tests.support.guides import FreeGuide
 
 TOLERANCES = {torch.float32: 2e-5, torch.int16: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCES[torch.int8] = 4e-2
 # Every build that this machine can run, with every type of operand that it has.
 NATIVE_CASES = [
     (build, operands)
@@ -105,4 +106,4 @@ def check_attention(pair, heads, rotary_dim, batches=None):
         for layer, device in zip(layers, (kernels.device for kernels in pair), strict=True):
             rotation = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotary_dim else None
             results.append(layer(qkv.to(device), rotation, batch.to(device), queries.to(device)))
-        assert_close(*results, pair[0].operands)
+        assert_close(*results, pair[0].cached)

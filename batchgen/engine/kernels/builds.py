@@ -17,6 +17,7 @@ LIBRARIES = {
 WITH_BF16 = frozenset({"avx512_bf16", "avx512_zen"})
 WITH_INT16 = frozenset({"avx2", "avx2_vnni", "avx512_vnni"})  # for attention too, between float32 tensors
 WITH_INT8_DOT = WITH_BF16 | {"neon_dot", "avx2_vnni", "avx512_vnni"}
+WITH_INT8_ATTENTION = WITH_INT8_DOT - {"neon_dot"}
 
 
 def build_path(name: str) -> str | None:

@@ -49,17 +49,18 @@ class LayerChain:
         self._widths = [width, *(int(self._products["columns"][:, n].max()) for n in (0, 2))]
         self._widths.append(int(self._products["depth"][:, 1].max()))
 
-        norm, attend = (
-            library.pointer("add_rms_norm", kernels.dtype),
-            library.pointer("attention", kernels.operands),
-        )
-        self._calls = np.zeros((len(links), 7, 2), np.uint64)  # a kernel, and its arguments
+        norm, self._calls = library.pointer("add_rms_norm", kernels.dtype), []
         for n, link in enumerate(links):
-            first, second = ((norm, self._norms[n, at:].ctypes.data) for at in range(2))
-            qkv, out, *mlp = (
-                (x.kernel, self._products[n, at:].ctypes.data) for at, x in enumerate(link.matrices)
-            )
-            self._calls[n] = first, qkv, (attend, self._attentions[n].ctypes.data), out, second, *mlp
+            calls = []  # each a kernel, and its arguments
+            for at, matrix in enumerate(link.matrices):
+                if at % 2 == 0 and matrix.takes_norm:
+                    self._products["norm"][n, at] = self._norms[n, at // 2 :].ctypes.data
+                elif at % 2 == 0:
+                    calls.append((norm, self._norms[n, at // 2 :].ctypes.data))
+                elif at == 1:
+                    calls.append((link.attention.kernel, self._attentions[n].ctypes.data))
+                calls.append((matrix.kernel, self._products[n, at:].ctypes.data))
+            self._calls.append(np.array(calls, np.uint64))
         self._layers = [_Calls(calls.ctypes.data, len(calls)) for calls in self._calls]
 
     def __len__(self) -> int:

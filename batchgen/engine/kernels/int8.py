@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchgen.engine.kernels.builds import WITH_INT8_DOT, WITH_INT16
+from batchgen.engine.kernels.builds import WITH_INT8_ATTENTION, WITH_INT8_DOT, WITH_INT16
 from batchgen.engine.kernels.interface import Activation, Linear, OutputHead
 from batchgen.engine.kernels.library import arguments
 from batchgen.engine.kernels.matrices import Matrix, offsets, readable
@@ -32,6 +32,13 @@ class NativeInt8Kernels(NativeKernels):
         self.name += "-int8"
         self.quantized = True
         self._smoothing = smoothing
+
+    def with_byte_cache(self) -> "NativeInt8Kernels":
+        """With attention and its cache in 8 bits too, if this instruction set has that."""
+        twin = NativeInt8Kernels(self.library.build, self.operands, self._smoothing)
+        if self.library.build in WITH_INT8_ATTENTION:
+            twin.cached = torch.int8
+        return twin
 
     def bytes_per_weight(self, stored: torch.dtype) -> int:
         return 1

@@ -12,7 +12,7 @@ from batchgen.engine.kernels.library import Library, address, arguments
 
 ACTIVATIONS = get_args(Activation)  # in the order of the enum in csrc/rowwise.h
 
-Product = arguments("x panels bias scales sums factors out order", "rows depth columns activation group")
+Product = arguments("x norm panels bias scales sums factors out order", "rows depth columns activation group")
 _RoundRows = arguments("x out", "rows depth")
 _BLOCK, _HEADER = 768, 2  # the layout of a row in csrc/int16.h
 
@@ -57,8 +57,15 @@ class Matrix:
     def kernel(self) -> int:
         return self._library.pointer(*self._symbol)
 
+    @property
+    def takes_norm(self) -> bool:
+        """Whether its kernel, which rounds each row anyway, can normalise it on the way."""
+        return str(self._symbol[0]).startswith(("linear_int8", "linear_int16"))
+
     def arguments(self, x: int = 0, out: int = 0, rows: int = 0) -> ctypes.Structure:
-        return Product(x, *self._addresses, out, None, rows, self._depth, self._columns, self._activation)
+        return Product(
+            x, None, *self._addresses, out, None, rows, self._depth, self._columns, self._activation
+        )
 
     def restricted(self, columns: Tensor) -> "Matrix":
         """Some of its columns on the same kernel, so that each comes out bit for bit the same."""

@@ -107,7 +107,7 @@ class NativeKernels:
 class NativeAttention:
     def __init__(self, kernels: NativeKernels, heads: Heads, num_pages: int) -> None:
         padded_dim = heads.dim + -heads.dim % WIDEST_VECTOR
-        size = PAGE_SIZE * head_bytes(padded_dim, kernels.operands) // kernels.dtype.itemsize
+        size = PAGE_SIZE * head_bytes(padded_dim, kernels.cached) // kernels.dtype.itemsize
         self.heads = heads
         # Left uninitialised, so that a page takes memory only once it is used.
         self.keys = torch.empty(heads.key_value, num_pages, size, dtype=kernels.dtype)
@@ -128,7 +128,9 @@ class NativeAttention:
             softcap=heads.softcap or 0.0,
             epsilon=heads.norm.epsilon if heads.norm else 0.0,
         )
-        self._attend = kernels.library.function("attention", kernels.operands)
+        dtypes = (torch.int8, kernels.dtype) if kernels.cached == torch.int8 else (kernels.cached,)
+        self._attend = kernels.library.function("attention", *dtypes)
+        self.kernel = kernels.library.pointer("attention", *dtypes)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         batch = batch.for_layer(self.heads.window)

@@ -3,9 +3,12 @@
 This is SmoothQuant (Xiao et al., 2023). Which channels are large depends on the model and hardly on the text,
 so a first build reads some random tokens to find them. No row of a job is involved, and the sums here are
 numpy's, which no thread count changes. So the same model always gets the same factors.
+
+The same tokens show whether the model can bear a cache of 8 bits. One whose keys have very large channels cannot.
 """
 
 import gc
+import logging
 from collections.abc import Callable
 
 import numpy as np
@@ -15,12 +18,17 @@ from torch import Tensor
 
 from batchgen.engine.batch import Batch
 from batchgen.engine.kernels.int8 import NativeInt8Kernels
-from batchgen.engine.kernels.interface import Activation, Kernels, Linear, OutputHead
+from batchgen.engine.kernels.interface import Activation, Heads, Kernels, Linear, OutputHead, PagedAttention
 from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import pages_for
 from batchgen.engine.scheduler import NO_STATE
 
+log = logging.getLogger(__name__)
+
 TOKENS = 96
+# The most that an 8-bit cache may change a layer's attention by, as a share of its size. With every layer at
+# this limit it would cost about as much accuracy as the 8-bit products do. SmolLM2 and GPT-2 stay under 0.03.
+ATTENTION_ERROR = 0.05
 WEIGHT_ROWS = 1024  # about as many as it takes to tell the size of a weight's channels
 
 
@@ -36,7 +44,11 @@ def build_smoothed(build: Callable[[Kernels], BuiltModel], plain: NativeInt8Kern
         weights = np.einsum("ij,ij->j", sample, sample)
         return torch.from_numpy((_evened(weights) / _evened(next(inputs))) ** 0.25).float()
 
-    return build(NativeInt8Kernels(plain.library.build, plain.operands, factors))
+    smoothed = NativeInt8Kernels(plain.library.build, plain.operands, factors)
+    if all(error <= ATTENTION_ERROR for error in observer.attention_errors):
+        return build(smoothed.with_byte_cache())
+    log.info("This model's attention is too sensitive for a KV cache of 8 bits, so it keeps a wider one.")
+    return build(smoothed)
 
 
 class _Observer(NativeInt8Kernels):
@@ -45,6 +57,19 @@ class _Observer(NativeInt8Kernels):
     def __init__(self, build: str, operands: torch.dtype) -> None:
         super().__init__(build, operands)
         self.squares: list[NDArray[np.float64]] = []
+        self.attention_errors: list[float] = []
+
+    def attention(self, heads: Heads, num_pages: int) -> PagedAttention:
+        wide, narrow = super().attention(heads, num_pages), self.with_byte_cache().attention(heads, num_pages)
+
+        def observed(qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
+            results = [each(qkv, rotation, batch, queries) for each in (wide, narrow)]
+            exact, rounded = (each.double().numpy() for each in results)
+            shares = np.square(rounded - exact).sum(axis=1) / (np.square(exact).sum(axis=1) + 1e-30)
+            self.attention_errors.append(float(np.sqrt(shares.mean())))
+            return results[0]
+
+        return observed
 
     def output_head(self, weight: Tensor) -> OutputHead:
         observed = self._int8_matrix(weight[:1], None, torch.float32)  # its logits are not needed

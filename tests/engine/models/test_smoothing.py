@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from batchgen.engine.kernels.builds import WITH_INT8_ATTENTION, usable_builds
 from batchgen.engine.models import build
 from tests.engine.models import zoo
 from tests.engine.models.running import branching_prompts, expected_logits, load, run
@@ -54,3 +55,18 @@ def test_a_model_gets_the_same_factors_on_any_number_of_threads(tmp_path):
     finally:
         torch.set_num_threads(before)
     assert torch.equal(*logits)
+
+
+@pytest.mark.skipif(usable_builds()[-1] not in WITH_INT8_ATTENTION, reason="no 8-bit attention here")
+@pytest.mark.parametrize(("key_bias", "cached_in_bytes"), [(0, True), (300, False)])
+def test_the_cache_has_8_bits_unless_the_keys_are_too_large(tmp_path, key_bias, cached_in_bytes):
+    """As in Qwen2.5's first layer, where a bias dwarfs the rest of a key."""
+    reference = zoo.build(zoo.ZOO["qwen2"])
+    with torch.no_grad():
+        reference.model.layers[0].self_attn.k_proj.bias[reference.model.layers[0].self_attn.head_dim - 1] += (
+            key_bias
+        )
+    folder = zoo.save(reference, tmp_path)
+    model, wide = (load(folder, dtype="auto", quantize=quantize) for quantize in ("int8", None))
+    assert (model.kernels.cached == torch.int8) == cached_in_bytes
+    assert (model.cache_bytes_per_token < wide.cache_bytes_per_token) == cached_in_bytes

@@ -1,8 +1,8 @@
 // One layer's paged keys and values: their layout, and how a step's tokens get there.
 #pragma once
 
-#include "rounding.h"
 #include "rowwise.h"
+#include "tile.h"
 
 constexpr int64_t kPage = 16;  // tokens
 
@@ -24,14 +24,16 @@ struct Attention {
   float scale, softcap, epsilon;  // a softcap of zero is none
 
   const int32_t* page_table(int64_t token) const { return page_tables + owners[token] * table_width; }
+  int64_t page_of(int64_t token) const { return page_table(token)[positions[token] / kPage]; }
+
+  template <class A>
+  const A* head_of(int64_t token, int64_t head) const {
+    return static_cast<const A*>(qkv) + (token * (heads + 2 * kv_heads) + head) * dim;
+  }
 };
 
-// The type of the activations beside a cache of T.
-template <class T>
-using Given = std::conditional_t<kScaled<T>, float, T>;
-
 // One KV head's pages. Both layouts put the summed axis inside a word and the tile's columns along a vector.
-// A page of int16 ends with a float for each token, which is its scale.
+// A page of integers ends with a float for each token, which is its scale.
 template <class T>
 class HeadCache {
   static constexpr int P = kPerWord<T>;
@@ -59,17 +61,26 @@ class HeadCache {
   T* values_;
 };
 
+// Calls `body(Dim)`. A `Dim` other than 0 promises that head size, all of it rotary, so that a head stays in registers.
+template <class Body>
+INLINE void with_head_size(const Attention& op, Body body) {
+  if (op.dim == 64 && op.rotary_dim == 64) body(Constant<64>{});
+  else if (op.dim == 128 && op.rotary_dim == 128) body(Constant<128>{});
+  else body(Constant<0>{});
+}
+
 // Writes one head of `token`, normalised, rotated to its position and padded with zeros, to `to`.
-template <class T>
+template <class A, int Dim = 0, class T>
 INLINE void rotate(const Attention& op, int64_t token, int64_t head, T* to) {
-  const T* x = static_cast<const T*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + head) * op.dim;
+  const int64_t dim = Dim ? Dim : op.dim, rotary_dim = Dim ? Dim : op.rotary_dim;
+  const A* x = op.head_of<A>(token, head);
   const float* norm = head < op.heads ? op.query_norm : op.key_norm;
-  const float scale = norm ? inverse_rms(x, op.dim, op.epsilon) : 1.0f;
+  const float scale = norm ? inverse_rms(x, dim, op.epsilon) : 1.0f;
   const auto normalised = [&](int64_t d, int64_t left) {
     return norm ? load(x + d, left) * scale * load(norm + d, left) : load(x + d, left);
   };
-  const float* rotation = op.rotation + token * op.rotary_dim;
-  const int64_t half = op.rotary_dim / 2;
+  const float* rotation = op.rotation + token * rotary_dim;
+  const int64_t half = rotary_dim / 2;
   for (int64_t d = 0; d < half; d += kLanes) {
     const int64_t left = half - d;
     const Floats first = normalised(d, left), second = normalised(half + d, left);
@@ -77,55 +88,19 @@ INLINE void rotate(const Attention& op, int64_t token, int64_t head, T* to) {
     store(to + d, first * cosine - second * sine, left);
     store(to + half + d, second * cosine + first * sine, left);
   }
-  for (int64_t d = op.rotary_dim; d < op.dim; d += kLanes) store(to + d, normalised(d, op.dim - d), op.dim - d);
-  std::fill(to + op.dim, to + op.padded_dim, T{});
+  for (int64_t d = rotary_dim; d < dim; d += kLanes) store(to + d, normalised(d, dim - d), dim - d);
+  if (!Dim) std::fill(to + dim, to + op.padded_dim, T{});
 }
 
-// The same in the cache's type. Returns the scale.
+// A token's slot is strewn over many cache lines, which a step that decodes finds in memory.
 template <class T>
-INLINE float rotate_for_cache(const Attention& op, int64_t token, int64_t head, T* to) {
-  if constexpr (kScaled<T>) {
-    static thread_local Scratch scratch;
-    float* rotated = scratch.take<float>(op.padded_dim);
-    rotate(op, token, head, rotated);
-    return round_to_shorts(rotated, op.padded_dim, to, INT16_MAX);
-  } else {
-    rotate(op, token, head, to);
-    return 1.0f;
-  }
-}
-
-template <class T>
-void write_token(const Attention& op, int64_t token, int64_t head) {
-  constexpr int P = kPerWord<T>;
-  static thread_local Scratch scratch;
+INLINE void fetch_slot(const Attention& op, int64_t token, int64_t head) {
+  const int64_t page = op.page_of(token), slot = op.positions[token] % kPage;
+  if (slot && op.owners[token] == op.owners[token - 1]) return;
   const HeadCache<T> cache(op, head);
-  const int64_t page = op.page_table(token)[op.positions[token] / kPage], slot = op.positions[token] % kPage;
-  const int64_t dim = op.dim, padded_dim = op.padded_dim;
-
-  T* staged = scratch.take<T>(padded_dim);
-  const float key_scale = rotate_for_cache(op, token, op.heads + head, staged);
-  T* key = cache.key(page, slot, 0);
-  for (int64_t d = 0; d < padded_dim; d += P) std::memcpy(key + d * kPage, staged + d, 4);
-
-  const int64_t value_head = op.heads + op.kv_heads + head;
-  const auto* values = static_cast<const Given<T>*>(op.qkv) + (token * (op.heads + 2 * op.kv_heads) + value_head) * dim;
-  const T* given = staged;
-  if constexpr (kScaled<T>) {
-    cache.key_scales(page)[slot] = key_scale;
-    // These are summed over tokens and not along themselves, so any length will do.
-    cache.value_scales(page)[slot] = round_to_shorts(values, dim, staged, INT16_MAX, INFINITY);
-  } else {
-    given = values;
-  }
-  T* value = cache.value(page, slot, 0);
-  for (int64_t d = 0; d < dim; ++d) value[d * P] = given[d];
-  for (int64_t d = dim; d < padded_dim; ++d) value[d * P] = T{};
-
-  // The other half of a last token's word is multiplied by zero, which a stale NaN would survive.
-  const bool last = token + 1 == op.tokens || op.owners[token + 1] != op.owners[token];
-  if (P == 2 && slot % 2 == 0 && last)
-    for (int64_t d = 0; d < padded_dim; ++d) value[d * P + 1] = T{};
+  fetch_bytes(cache.key(page, 0, 0), cache.page_size() * sizeof(T));
+  fetch_bytes(cache.value(page, slot / kPerWord<T> * kPerWord<T>, 0), op.padded_dim * 4);
+  if constexpr (kScaled<T>) fetch_bytes(cache.value_scales(page), 1);
 }
 
 // In order, because one copy's target may be the next one's source.
@@ -138,8 +113,8 @@ void copy_pages(const Attention& op, int64_t head) {
     for (int64_t d = 0; d < op.padded_dim; d += P)
       std::copy_n(cache.key(source, 0, d), count * P, cache.key(target, 0, d));
     std::copy_n(cache.value(source, 0, 0), whole * op.padded_dim, cache.value(target, 0, 0));
-    if (whole < count)
-      for (int64_t d = 0; d < op.padded_dim; ++d) *cache.value(target, whole, d) = *cache.value(source, whole, d);
+    for (int64_t slot = whole; slot < count; ++slot)
+      for (int64_t d = 0; d < op.padded_dim; ++d) *cache.value(target, slot, d) = *cache.value(source, slot, d);
     if constexpr (kScaled<T>) {
       std::copy_n(cache.key_scales(source), count, cache.key_scales(target));
       std::copy_n(cache.value_scales(source), count, cache.value_scales(target));

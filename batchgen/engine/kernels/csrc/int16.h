@@ -116,7 +116,7 @@ void linear_int16(const Product& op, int threads) {
   {
 #pragma omp for schedule(static)
     for (int64_t row = 0; row < op.rows; ++row)
-      ShortRow::write(static_cast<const T*>(op.x) + row * op.depth, op.depth, x + row * words);
+      ShortRow::write(op.input_row<T>(row), op.depth, x + row * words);
     tasks.run([&](int64_t task) {
       static thread_local Scratch sums;
       const int64_t panel = task % panels, begin = task / panels * blocks.size;

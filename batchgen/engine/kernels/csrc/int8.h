@@ -145,22 +145,15 @@ void quantize(const Quantize& op, int threads) {
 template <bool Dot>
 INLINE Ints dot_bytes(Ints sum, Ints x, Ints weights) {
 #if defined(__AVX512F__)
-  if constexpr (Dot) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(weights));
-    return sum;
-  }
+  if constexpr (Dot) return vnni_bytes(sum, (Words)x, (Words)weights);
   const __m512i a = (__m512i)x, b = (__m512i)weights;
   const __m512i signed_b = _mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), _mm512_setzero_si512(), b);
   return sum + (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(a), signed_b), _mm512_set1_epi16(1));
 #elif defined(__AVX2__)
-  if constexpr (Dot) {
-#if HAS_AVX_VNNI  // without it, no processor is said to have the instruction
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "xm"(weights));
-#endif
-  } else {  // into the two halves of each lane, which `add_spans` widens
-    sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)x, (__m256i)weights));
-    asm("" : "+x"(sum));  // as in `dot`
-  }
+  if constexpr (Dot) return vnni_bytes(sum, (Words)x, (Words)weights);
+  // Into the two halves of each lane, which `add_spans` widens.
+  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)x, (__m256i)weights));
+  asm("" : "+x"(sum));  // as in `dot`
   return sum;
 #elif defined(__aarch64__)
   if constexpr (Dot) {
@@ -257,10 +250,8 @@ void linear_int8(const Product& op, int threads) {
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for schedule(static)
-    for (int64_t row = 0; row < op.rows; ++row) {
-      const T* given = static_cast<const T*>(op.x) + row * op.depth;
-      x_scales[row] = quantize_row<Dot, false>(given, op.factors, op.depth, x + row * padded);
-    }
+    for (int64_t row = 0; row < op.rows; ++row)
+      x_scales[row] = quantize_row<Dot, false>(op.input_row<T>(row), op.factors, op.depth, x + row * padded);
     tasks.run([&](int64_t task) {
       const int64_t panel = task % panels, begin = task / panels * blocks.size;
       const int64_t end = std::min(op.rows, begin + blocks.size);

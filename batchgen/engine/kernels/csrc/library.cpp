@@ -51,18 +51,21 @@ KERNEL(gate_float32, Gate, gate<float>)
 KERNEL(gate_bfloat16, Gate, gate<bf16>)
 KERNEL(recurrence_float32, Recurrence, recurrence<float>)
 KERNEL(recurrence_bfloat16, Recurrence, recurrence<bf16>)
-KERNEL(attention_float32, Attention, attention<float>)
-KERNEL(attention_bfloat16, Attention, attention<bf16>)
+KERNEL(attention_float32, Attention, attention<WideBlock<float>>)
+KERNEL(attention_bfloat16, Attention, attention<WideBlock<bf16>>)
 
 #if HAS_INT16
+#include "attention_int8.h"
 #include "int16.h"
 
+KERNEL(attention_int8_float32, Attention, attention<ByteBlock<float>>)
+KERNEL(attention_int8_bfloat16, Attention, attention<ByteBlock<bf16>>)
 KERNEL(round_rows_float32, RoundRows, round_rows<float>)
 KERNEL(round_rows_bfloat16, RoundRows, round_rows<bf16>)
 #if !defined(__AVX512BF16__)
 // Intel's two 512-bit units both multiply, so there is nothing to trade.
 KERNEL(linear_int16_float32_float32, Product, linear_int16<float, float, ONLY_AVX2 ? kTileVectors : 0>)
-KERNEL(attention_int16, Attention, attention<int16_t>)
+KERNEL(attention_int16, Attention, attention<WideBlock<int16_t>>)
 #endif
 #if !ONLY_AVX2
 // AMD has two more units that only add. Trading three vectors would fill all four, but measures slower.

@@ -10,6 +10,7 @@
 
 struct Product {
   const void* x;        // [rows][depth]
+  const AddRmsNorm* norm;  // if not null, its result takes the place of x. For the kernels that call `input_row`
   const void* panels;   // [panels][depth in words][kTileColumns] words
   const float* bias;    // [panels * kTileColumns], as are the next two
   const float* scales;  // for int8
@@ -24,6 +25,16 @@ struct Product {
 
   int64_t panel_width() const { return activation == kNone ? kTileColumns : kTileColumns / 2; }
   int64_t num_panels() const { return ceil_div(columns, panel_width()); }
+
+  // A row that is normalised here is rounded at once, and so never leaves L1.
+  template <class T>
+  const T* input_row(int64_t row) const {
+    if (!norm) return static_cast<const T*>(x) + row * depth;
+    static thread_local Scratch scratch;
+    T* normalised = scratch.take<T>(depth);
+    add_rms_norm_row(*norm, row, normalised);
+    return normalised;
+  }
 };
 
 struct RowBlocks {

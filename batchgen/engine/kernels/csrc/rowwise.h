@@ -34,29 +34,28 @@ struct AddRmsNorm {
 };
 
 template <class T>
-void add_rms_norm(const AddRmsNorm& op, int threads) {
+void add_rms_norm_row(const AddRmsNorm& op, int64_t row, T* out) {
   const int64_t width = op.width;
-#pragma omp parallel for num_threads(threads) if (op.rows * width > kParallelElements)
-  for (int64_t row = 0; row < op.rows; ++row) {
-    const T* x = static_cast<const T*>(op.x) + row * width;
-    T* out = static_cast<T*>(op.out) + row * width;
-    const auto write = [&](const auto* from, float scale) {
-      for (int64_t i = 0; i < width; i += kLanes)
-        store(out + i, load(from + i, width - i) * scale * load(op.weight + i, width - i), width - i);
-    };
-    if (!op.residual) {
-      write(x, inverse_rms(x, width, op.epsilon));
-      continue;
-    }
-    float* residual = op.residual + row * width;
-    Floats squares{};
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Floats sum = load(x + i, width - i) + load(residual + i, width - i);
-      store(residual + i, sum, width - i);
-      squares = multiply_add(sum, sum, squares);
-    }
-    write(residual, 1.0f / std::sqrt(total(squares) / width + op.epsilon));
+  const T* x = static_cast<const T*>(op.x) + row * width;
+  const auto write = [&, weight = op.weight](const auto* from, float scale) {
+    for (int64_t i = 0; i < width; i += kLanes)
+      store(out + i, load(from + i, width - i) * scale * load(weight + i, width - i), width - i);
+  };
+  if (!op.residual) return write(x, inverse_rms(x, width, op.epsilon));
+  float* residual = op.residual + row * width;
+  Floats squares{};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats sum = load(x + i, width - i) + load(residual + i, width - i);
+    store(residual + i, sum, width - i);
+    squares = multiply_add(sum, sum, squares);
   }
+  write(residual, 1.0f / std::sqrt(total(squares) / width + op.epsilon));
+}
+
+template <class T>
+void add_rms_norm(const AddRmsNorm& op, int threads) {
+#pragma omp parallel for num_threads(threads) if (op.rows * op.width > kParallelElements)
+  for (int64_t row = 0; row < op.rows; ++row) add_rms_norm_row(op, row, static_cast<T*>(op.out) + row * op.width);
 }
 
 enum Activation : int64_t { kNone = -1, kSilu, kGeluTanh, kSigmoid };

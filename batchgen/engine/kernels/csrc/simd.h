@@ -51,12 +51,12 @@ struct bf16 {
   uint16_t bits;
 };
 
-// Products work on 32-bit words. A word is one float, or two bf16 or int16 that are neighbours in the sum.
+// Products work on 32-bit words. A word is one float, or the two bf16, two int16 or four bytes that are neighbours in the sum.
 template <class T>
 constexpr int kPerWord = 4 / sizeof(T);
 
 template <class T>
-constexpr bool kScaled = std::is_same_v<T, int16_t>;
+constexpr bool kScaled = std::is_integral_v<T>;
 template <class T>
 using Sums = std::conditional_t<kScaled<T>, Ints, Floats>;
 
@@ -105,6 +105,41 @@ INLINE void store(int16_t* to, Floats values) {
 #endif
   std::memcpy(to, &narrow, sizeof narrow);
 }
+
+INLINE Ints nearest_integers(Floats values) {
+#if ONLY_AVX2
+  return (Ints)_mm256_cvtps_epi32(values);
+#else
+  return (Ints)_mm512_cvtps_epi32(values);
+#endif
+}
+
+INLINE bool any_nan(Floats values) {
+#if ONLY_AVX2
+  return _mm256_movemask_ps((__m256)(values != values));
+#else
+  return _mm512_cmp_ps_mask(values, values, _CMP_UNORD_Q);
+#endif
+}
+
+// Each lane's low byte becomes byte number `part` of a word. Another thread may be writing the word's others.
+INLINE void store_in_words(int8_t* words, int part, Ints values) {
+#if ONLY_AVX2
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) words[4 * lane + part] = values[lane];
+#else
+  _mm512_mask_storeu_epi8(words, 0x1111111111111111ULL << part, (__m512i)(values << 8 * part));
+#endif
+}
+
+// sum + the four products of each lane's bytes. In assembly, so that one build serves processors with and without VNNI.
+INLINE Ints vnni_bytes(Ints sum, Words unsigned_bytes, Words signed_bytes) {
+#if !ONLY_AVX2
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+#elif HAS_AVX_VNNI  // without it, no processor is said to have the instruction
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "xm"(signed_bytes));
+#endif
+  return sum;
+}
 #endif
 
 // The same for the end of a row, where `count` may be less than a vector. Missing lanes read as zero.
@@ -137,11 +172,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// sum + a * b, lane by lane, where each lane of a and b is one word of T.
+// sum + a * b, lane by lane, where each lane of a and b is one word of T. Of bytes, b is of T and a has the other sign.
 template <class T>
 INLINE Sums<T> dot(Sums<T> sum, Words a, Words b) {
   if constexpr (std::is_same_v<T, float>) {
     return multiply_add((Floats)a, (Floats)b, sum);
+#if HAS_INT16
+  } else if constexpr (sizeof(T) == 1) {
+    return std::is_signed_v<T> ? vnni_bytes(sum, a, b) : vnni_bytes(sum, b, a);
+#endif
 #if defined(__AVX512F__)
   } else if constexpr (kScaled<T>) {
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // in assembly, since the build does not assume VNNI
@@ -251,6 +290,10 @@ INLINE Floats power_of_two_for(Floats x) {
 constexpr float kLog2E = 1.44269504f;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+INLINE void fetch_bytes(const void* from, int64_t count) {
+  for (int64_t byte = 0; byte < count; byte += 64) __builtin_prefetch(static_cast<const char*>(from) + byte, 0, 2);
+}
 
 // Working memory for one thread, aligned to cache lines and kept between calls.
 class Scratch {

@@ -44,6 +44,16 @@ struct Tile {
 
   INLINE Floats as_floats(int r, int v) const { return __builtin_convertvector(sums[r][v], Floats); }
 
+  INLINE void add_to(float* to, int64_t stride, const float* row_scales) const {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats scale = splat(row_scales[r]);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        float* sum = to + r * stride + v * kLanes;
+        store(sum, multiply_add(as_floats(r, v), scale, load(sum)));
+      }
+    }
+  }
+
   // sums[r][v] += a[r][k] * column(v)[k] for k below `steps`. Steps and strides count words.
   template <class Column, class Ahead = NoPrefetch>
   INLINE void accumulate(const T* a, int64_t a_stride, Column column, int64_t b_stride, int64_t steps,
