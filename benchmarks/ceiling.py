@@ -14,6 +14,7 @@ from batchgen.engine.kernels.onednn import OneDnnLinear, has_onednn_bf16
 from batchgen.engine.models.config import DecoderConfig
 
 ROWS = 256
+ENOUGH_WEIGHTS = 200_000_000  # more than a cache holds, so that further layers would only take time
 Product = Callable[[Tensor], Tensor]
 
 
@@ -23,7 +24,7 @@ def layer_flops(config: DecoderConfig) -> int:
 
 
 class MatrixRates:
-    """Passes through all of a model's layer matrices at 256 rows, in each way that this machine has.
+    """Passes through a model's layer matrices at 256 rows, in each way that this machine has.
 
     Packed bf16 is the fastest where the processor has bf16 instructions. Elsewhere it is emulated and would
     set a ceiling that is too easy, so the fastest way counts. The int16 products of `avx512_zen` are left
@@ -31,8 +32,9 @@ class MatrixRates:
     """
 
     def __init__(self, config: DecoderConfig) -> None:
-        self._flops = layer_flops(config) * ROWS
-        shapes = config.layer_shapes * config.num_layers
+        layers = min(config.num_layers, -(-2 * ENOUGH_WEIGHTS * config.num_layers // layer_flops(config)))
+        self._flops = layer_flops(config) * layers / config.num_layers * ROWS
+        shapes = config.layer_shapes * layers
         weights = [torch.randn(shape).bfloat16() for shape in shapes]
         ways: dict[str, tuple[torch.dtype, Callable[[Tensor], Product]]] = {
             "torch float32": (torch.float32, _torch_product)

@@ -1,15 +1,14 @@
 """Runs job files through batchgen and through other engines, on the same rows and in turn.
 
-    python -m benchmarks.compare extract.yaml:512 --peer vllm=VENV/bin/python --peer openvino=VENV/bin/python
+    python -m benchmarks.compare extract.yaml:512 --peer openvino=VENV --peer llamacpp=SOURCE
 
-A peer is used if it is named with its Python, or is installed beside batchgen. It gets the very prompts
-that batchgen's model does, in the table's order, with greedy decoding, the schema and its prefix cache.
+vllm and openvino come with their virtual environments, and llamacpp with its source tree, built in `build`.
+A peer gets the very prompts that batchgen's model does, in the table's order, with greedy decoding, the
+schema and its prefix cache. `--option openvino8.KEY=JSON` is for one width, and `openvino.KEY=JSON` for both.
 """
 
 import argparse
-import importlib.util
 import json
-import math
 import statistics
 import subprocess
 import sys
@@ -33,10 +32,10 @@ from benchmarks.ceiling import MatrixRates, layer_flops
 from benchmarks.fewest import fewest_tokens
 from benchmarks.measure import accuracy, in_folder, run_job, valid_share
 from benchmarks.models import pinned_settings
+from benchmarks.peer import PEERS
 from benchmarks.workloads import job_parser
 
-MODULES = {"vllm": "vllm", "openvino": "openvino_genai"}
-INT8 = "batchgen int8"
+OURS = "batchgen"
 
 
 @dataclass(frozen=True)
@@ -61,30 +60,36 @@ class Contest:
             ).to_pylist()
         self.config, checkpoint = question.model.config, question.model.checkpoint
         longest = max(each.tokens for each in asked) + question.compiled.constraint.max_tokens
+        self._converted, self._startups = question.model.identity.replace("/", "--"), dict[int, float]()
         self._task = {
             "model": str(checkpoint.folder),  # by its name, a peer would load the newest revision
-            "converted": str(user_cache() / "openvino" / question.model.identity.replace("/", "--")),
             "prompts": [each.prompt for each in asked],
             "schema": question.format.json_schema if self.job.forms else None,
             "max_tokens": question.compiled.constraint.max_tokens,
+            "longest": longest + 1,
             "context": min(self.config.context_length, max(2048, longest)),
         }
 
-    def ours(self, *settings: str) -> Result:
-        every = [*self._settings, *settings]
-        began = time.perf_counter()
-        run_job(
-            self._file, 1, [*every, "max_tokens=1"] if not self.job.forms else every, self._folder / "one"
-        )
-        startup = time.perf_counter() - began
+    def ours(self, bits: int) -> Result:
+        every = [*self._settings, f"model.quantize={'int8' if bits == 8 else 'null'}"]
+        if bits not in self._startups:
+            began = time.perf_counter()
+            run_job(
+                self._file, 1, every if self.job.forms else [*every, "max_tokens=1"], self._folder / "one"
+            )
+            self._startups[bits] = time.perf_counter() - began
+        startup = self._startups[bits]
         done = run_job(self._file, self._rows, every, self._folder)
         texts = None if self.job.forms else done.table["result"].to_pylist()
         scores = valid_share(self._file, done.table), accuracy(done.table)
         return Result(done.rows_per_second, *scores, startup, done.peak_bytes / 1e9, _mean_length(texts))
 
-    def peer(self, name: str, python: str, options: dict[str, Any]) -> Result:
+    def peer(self, name: str, bits: int, home: str, options: dict[str, Any]) -> Result:
         task, result = self._folder / "task.json", self._folder / "result.json"
-        task.write_text(json.dumps(self._task | {"options": options}))
+        converted = str(user_cache() / "peers" / f"{name}{bits}" / self._converted)
+        own = {"options": options, "bits": bits, "home": home, "converted": converted}
+        task.write_text(json.dumps(self._task | own))
+        python = sys.executable if name == "llamacpp" else f"{home}/bin/python"
         peak = _run_and_watch([python, "-P", str(Path(__file__).with_name("peer.py")), name, task, result])
         done = json.loads(result.read_text())
         texts, schema = done["answers"], self._task["schema"]
@@ -128,26 +133,28 @@ def _run_and_watch(command: list[Any]) -> int:
     return peak
 
 
+def _options(given: list[str], name: str, bits: int) -> dict[str, Any]:
+    parts = (each.replace("=", ".", 1).split(".", 2) for each in given)
+    return {key: json.loads(value) for whose, key, value in parts if whose in (name, f"{name}{bits}")}
+
+
 def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """batchgen runs before and after each rival. A run's ceiling is from the rates on either side of it."""
-    matrices, runs = MatrixRates(contest.config), dict[str, list[tuple[Result, float]]]()
-    others = [*arguments.peers, *[INT8] * arguments.int8]
-    turns = [name for other in others for name in ("batchgen", other)] or ["batchgen"]
+    """batchgen runs before and after its rivals. A run's ceiling is from the rates on either side of it."""
+    matrices, runs = MatrixRates(contest.config), dict[tuple[str, int], list[tuple[Result, float]]]()
+    ours = [(OURS, bits) for bits in arguments.bits]
+    turns = [*ours, *((name, bits) for name in arguments.peers for bits in arguments.bits)]
     before = max(matrices.measure().values())
-    for name in [*turns * arguments.rounds, "batchgen"]:
-        if name in arguments.peers:
-            pairs = (each.partition(".")[2].split("=") for each in arguments.option if each.startswith(name))
-            result = contest.peer(name, arguments.peers[name], {key: json.loads(x) for key, x in pairs})
+    for name, bits in [*turns * arguments.rounds, *ours]:
+        if name == OURS:
+            result = contest.ours(bits)
         else:
-            result = contest.ours(
-                *[f"model={{name: {contest.job.model.name}, quantize: int8}}"] * (name == INT8)
-            )
+            result = contest.peer(name, bits, arguments.peers[name], _options(arguments.option, name, bits))
         after = max(matrices.measure().values())
-        print(f"{name}: {result}", file=sys.stderr)
-        runs.setdefault(name, []).append((result, max(before, after)))
+        print(f"{name}, {bits} bits: {result}", file=sys.stderr)
+        runs.setdefault((name, bits), []).append((result, max(before, after)))
         before = after
     row_flops = layer_flops(contest.config) * fewest_tokens(contest.job, rows) / len(contest._input)
-    for name, pairs in runs.items():
+    for (name, bits), pairs in runs.items():
         figures = {
             key: None if value is None else round(statistics.median(vars(r)[key] for r, _ in pairs), 3)
             for key, value in vars(pairs[0][0]).items()
@@ -155,20 +162,36 @@ def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -
         share = statistics.median(result.rows_per_second * row_flops / rate for result, rate in pairs)
         each = [round(result.rows_per_second, 2) for result, _ in pairs]
         gflops = [round(rate / 1e9) for _, rate in pairs]
-        yield {"engine": name, **figures, "share_of_ceiling": round(share, 3), "runs": each, "gflops": gflops}
+        yield {
+            "engine": name,
+            "bits": bits,
+            **figures,
+            "share_of_ceiling": round(share, 3),
+            "runs": each,
+            "gflops": gflops,
+        }
+
+
+def ratios(lines: list[dict[str, Any]]) -> dict[str, float]:
+    """Of one job's speeds."""
+    ours = {line["bits"]: line["rows_per_second"] for line in lines if line["engine"] == OURS}
+    found = {"8 bits over 16": ours[8] / ours[16]} if len(ours) == 2 else {}
+    for bits, speed in ours.items():
+        if rivals := [x["rows_per_second"] for x in lines if x["engine"] != OURS and x["bits"] == bits]:
+            found[f"over the fastest peer at {bits} bits"] = speed / max(rivals)
+    return found
 
 
 def main() -> None:
     parser = job_parser(__doc__)
-    parser.add_argument("--peer", action="append", default=[], metavar="NAME=PYTHON")
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=FOLDER")
     parser.add_argument("--option", action="append", default=[], metavar="PEER.KEY=JSON")
-    parser.add_argument("--int8", action="store_true", help="also run batchgen with `quantize: int8`")
+    parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=[16, 8])
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
-    installed = {name: sys.executable for name, module in MODULES.items() if importlib.util.find_spec(module)}
-    arguments.peers = installed | dict(each.split("=", 1) for each in arguments.peer)
-    if unknown := arguments.peers.keys() - MODULES:
-        parser.error(f"the peers are {' and '.join(MODULES)}, not {unknown.pop()}")
+    arguments.peers = dict(each.split("=", 1) for each in arguments.peer)
+    if unknown := arguments.peers.keys() - PEERS:
+        parser.error(f"the peers are {', '.join(PEERS)}, not {unknown.pop()}")
     leads = []
     for file, rows in arguments.jobs:
         with tempfile.TemporaryDirectory() as folder:
@@ -176,17 +199,11 @@ def main() -> None:
             lines = list(compare(contest, rows, arguments))
         for line in lines:
             print(json.dumps({"job": file.stem} | line), flush=True)
-        speeds = {line["engine"]: line["rows_per_second"] for line in lines}
-        leads += (
-            [speeds["batchgen"] / max(speeds[name] for name in arguments.peers)] if arguments.peers else []
-        )
-    if leads:
-        mean = math.prod(leads) ** (1 / len(leads))
-        print(
-            json.dumps(
-                {"times_the_fastest_peer": [round(x, 2) for x in leads], "geometric_mean": round(mean, 2)}
-            )
-        )
+        leads.append(ratios(lines))
+    for name in leads[0]:
+        each = [lead[name] for lead in leads]
+        mean = statistics.geometric_mean(each)
+        print(json.dumps({name: [round(x, 2) for x in each], "geometric_mean": round(mean, 2)}))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ This is SmoothQuant (Xiao et al., 2023). Which channels are large depends on the
 so a first build reads some random tokens to find them. No row of a job is involved, and the sums here are
 numpy's, which no thread count changes. So the same model always gets the same factors.
 
-The same tokens show whether the model can bear a cache of 8 bits. One whose keys have very large channels cannot.
+The same tokens show whether the model can bear a cache of 8 bits. One with very large keys cannot.
 """
 
 import gc
