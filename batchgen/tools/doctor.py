@@ -28,6 +28,7 @@ from batchgen.version import __version__
 _LIBRARIES = ("torch", "triton", "transformers", "llguidance", "duckdb", "pyarrow")
 _VOCABULARY = 5000  # more than one of the sampler's blocks
 _EXPERTS = ExpertShape(hidden=160, inner=96, biased=True)
+_PACKED = 256, 128  # a 4-bit matrix's inputs and group
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ def _triton_checks(kernels: Kernels) -> Iterator[KernelCheck]:
     yield (toolchain := check_toolchain(kernels))
     if toolchain.passed:  # else every check would fail for the same reason
         layers = typical_layers()
+        kernels.packed.add(_PACKED)
         yield from check_triton(kernels, layers, [typical_rule()], [_EXPERTS], _VOCABULARY)
         yield check_graph(kernels, layers[0])
 

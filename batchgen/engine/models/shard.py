@@ -35,10 +35,6 @@ class Shard:
         parts = tensor.split(sections or len(tensor))
         return torch.cat([x.unflatten(0, (units, -1))[own.start : own.stop].flatten(0, 1) for x in parts])
 
-    def first_matrix(self, matrix: WeightAndBias, units: int, *sections: int) -> WeightAndBias:
-        weight, bias = matrix
-        return self.cut(weight, units, *sections), None if bias is None else self.cut(bias, units, *sections)
-
     def second_matrix(self, kernels: Kernels, matrix: WeightAndBias, units: int) -> Linear:
         if self.size == 1:
             return kernels.linear(*matrix)
