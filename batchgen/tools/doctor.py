@@ -123,6 +123,8 @@ def _checks(kernels: Kernels) -> Iterable[KernelCheck]:
         return _triton_checks(kernels)
     if kernels.kind == "reference" and kernels.device.type == "cpu":
         return []
+    if isinstance(kernels, NativeInt8Kernels):
+        kernels = kernels.with_byte_cache()
     # The reference on a GPU is itself compared with the reference on the CPU.
     reference = (
         kernels.reference() if isinstance(kernels, NativeInt8Kernels) else ReferenceKernels(kernels.dtype)
