@@ -79,7 +79,7 @@ class Forecast:
 
     @property
     def peak(self) -> int:
-        return math.ceil((self._mean + CAUTION * np.sqrt(self._variance)).max())
+        return math.ceil(float((self._mean + CAUTION * np.sqrt(self._variance)).max()))
 
     def is_rushed(self, num_pages: int, num_used: int) -> bool:
         """Whether more have just begun than the cache could take if they kept coming at that pace.

@@ -56,8 +56,12 @@ class Batch:
             own = {"window_owners": _ints(owners + len(chunks)), "window_copies": _ints(window_copies)}
         return cls(
             _ints(np.frombuffer(b"".join(pieces), np.uint32)),
-            *map(_ints, (positions, owners, tables, copies, choosers)),
-            spans=_ints(np.array(step.spans, np.int32).reshape(-1, 4)),
+            _ints(positions),
+            _ints(owners),
+            _ints(tables),
+            _ints(copies),
+            _ints(choosers),
+            _ints(np.array(step.spans, np.int32).reshape(-1, 4)),
             **own,
         )
 

@@ -92,4 +92,4 @@ class ModelDrafter:
 
 def _as_text(tokens: ArrayLike) -> str:
     """A picture's tokens, which are beyond Unicode, all become the character before `_END`."""
-    return np.minimum(np.array(tokens, "<u4"), ord(_END) - 1).tobytes().decode("utf-32-le", "surrogatepass")
+    return str(np.minimum(np.array(tokens, "<u4"), ord(_END) - 1).tobytes(), "utf-32-le", "surrogatepass")
