@@ -176,6 +176,6 @@ def test_the_real_model_gives_transformers_greedy_answer():
         for name, each in questions.items()
     }
     [row] = batchgen.generate(
-        {"photo": [picture]}, model=pinned(SMOL_VLM), system="", questions=questions
+        {"photo": [picture]}, model=pinned(SMOL_VLM) | {"dtype": "float32"}, system="", questions=questions
     ).to_pylist()
     assert row["free"]["result"].strip() == expected.strip() and row["typed"]["colour"] == "red"

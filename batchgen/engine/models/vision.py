@@ -12,6 +12,7 @@ from batchgen.engine.kernels.interface import Kernels, Linear
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.models.config import VisionConfig
+from batchgen.engine.models.tensors import Rows
 from batchgen.engine.models.weights import Weights
 from batchgen.engine.pictures import FIRST_PICTURE_TOKEN, PictureTokens, Pixels, PlacedPicture
 from batchgen.errors import BadPicture
@@ -100,7 +101,7 @@ class PictureEmbeddings(PictureTokens):
         self._tiles = LRUCache[tuple[Hashable, int], Tensor](KEPT_BYTES, lambda tile: tile.nbytes)
         self._open: tuple[Hashable, Pixels] | None = None  # a picture may take several steps
 
-    def embed(self, tokens: Tensor, embedding: Tensor, dtype: torch.dtype) -> Tensor:
+    def embed(self, tokens: Tensor, embedding: Rows, dtype: torch.dtype) -> Tensor:
         is_picture, size = tokens >= FIRST_PICTURE_TOKEN, self._tower.config.tile_tokens
         x = embedding[tokens.masked_fill(is_picture, 0)].to(dtype)
         rows: dict[tuple[PlacedPicture, int], list[tuple[int, int]]] = {}
