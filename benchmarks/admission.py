@@ -43,7 +43,7 @@ SHAPES: dict[str, tuple[int, Callable[[random.Random, float], float]]] = {
 
 
 class Counting(Scheduler):
-    """Today's rule."""
+    """The engine's own rule."""
 
     def __init__(self, pool: PagePool, limits: Limits) -> None:
         super().__init__(pool, limits)

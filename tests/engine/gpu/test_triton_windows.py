@@ -1,7 +1,6 @@
 """The Triton kernels and their graphs, where layers with a window have pages of their own."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -29,8 +28,9 @@ def test_tokens_and_their_probabilities_are_the_references(tmp_path, device):
     dtype, stem = torch.float32 if device.type == "cpu" else torch.float16, list(range(3, 55))
 
     def decisions(kernels):
-        start = partial(triton_engine, build_model(source, kernels), step_cost=1, graphs=True)
-        engine = start(PagePool(12), Limits(32, 2), None)
+        model = build_model(source, kernels)
+        model.new_cache(1)  # which tells the kernels the model's kinds of attention
+        engine = triton_engine(model, PagePool(12), Limits(32, 2), None, 1, graphs=True)
         if isinstance(kernels, TritonKernels):
             engine._divide_cache(Division(12, 7), zoo.WINDOW)
             for layer in engine.cache.attention.values():
