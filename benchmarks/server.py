@@ -1,6 +1,6 @@
 """Rows a second through a scripted server that answers after a fixed wait, against what concurrency allows.
 
-python -m benchmarks.server --concurrency 32 200
+python -m benchmarks.server --concurrency 32 64 200
 
 The server is a process of its own on loopback. The time is the run's `run_seconds`, from reading the input
 to writing the output.
@@ -76,7 +76,7 @@ def measure(url: str, concurrency: int, latency: float, seconds: float) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--concurrency", type=int, nargs="+", default=[32, 200])
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[32, 64, 200])
     parser.add_argument("--latency", type=float, default=0.2, help="in seconds")
     parser.add_argument("--seconds", type=float, default=15, help="each run's length at the allowed speed")
     arguments = parser.parse_args()
