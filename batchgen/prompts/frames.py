@@ -138,7 +138,7 @@ def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
     return pa.array(map(_text, cells), pa.string())
 
 
-def _holds_files(cells: list[Any]) -> bool:
+def _holds_files(cells: Iterable[Any]) -> bool:
     first = next((cell for cell in cells if cell is not None and not isinstance(cell, float)), None)
     return isinstance(first, PathLike) or _is(first, "PIL.Image", "Image")
 

@@ -31,7 +31,7 @@ def page_sizes(data: bytes) -> dict[int, tuple[int, int]]:
         if image.format != "TIFF":  # the frames of any other are an animation, or a second view
             width, height = _checked(image).size
             return {0: (height, width) if _orientation(image) in _QUARTER_TURNS else (width, height)}
-        sizes = {}
+        sizes: dict[int, tuple[int, int]] = {}
         for page in range(MOST_PAGES + 1):
             try:
                 image.seek(page)

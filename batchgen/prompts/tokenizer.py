@@ -13,6 +13,7 @@ from typing import Protocol
 from tokenizers import AddedToken, Tokenizer
 
 from batchgen.errors import JobError
+from batchgen.prompts.overlaps import encode_overlapping
 
 MEANT = "\ufdd0"  # precedes a control token that the job's author wrote
 BROKEN = "\ufdd1"  # splits any other one, while the chat template adds its own
@@ -76,6 +77,9 @@ class PromptTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Adds no BOS or other token of its own."""
+        return encode_overlapping(self._encode_each, texts)
+
+    def _encode_each(self, texts: Sequence[str]) -> list[list[int]]:
         ordinary = [text for text in texts if BROKEN not in text]
         encoded = iter(self._tokenizer.encode_batch_fast(ordinary, add_special_tokens=False))
         return [self._encode_shielded(text) if BROKEN in text else next(encoded).ids for text in texts]

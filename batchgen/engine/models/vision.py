@@ -125,7 +125,8 @@ class PictureEmbeddings(PictureTokens):
             except BadPicture as problem:  # its traceback would keep the picture in memory
                 picture.problem = BadPicture(str(problem), transient=problem.transient)
                 return None
-        self._tiles[picture.name, number] = tile = self._tower(torch.from_numpy(self._open[1][number]))
+        tile = self._tower(torch.from_numpy(self._open[1][number]))
+        self._tiles[picture.name, number] = tile
         return tile
 
 
