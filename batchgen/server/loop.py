@@ -16,6 +16,7 @@ from batchgen.server.requests import Dialect
 from batchgen.server.sending import Sender
 
 _ALONE_SECONDS = 2.0
+_CLOSING_SECONDS = 1.0  # a look-up of the host's name cannot be cancelled
 
 Outcome = tuple[Prompt, Replied | Unanswered]
 
@@ -38,9 +39,10 @@ class SendingLoop:
         self._is_alone, self._stopped, self._closed = True, False, False
         self._changed = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        threading.Thread(
+        self._thread = threading.Thread(
             target=self._run, args=(endpoint, dialect), name="batchgen-server", daemon=True
-        ).start()
+        )
+        self._thread.start()
 
     @property
     def waiting(self) -> int:
@@ -68,6 +70,7 @@ class SendingLoop:
         """Drops the connections, which tells the server to give up the requests in flight."""
         self._closed = True
         self._wake()
+        self._thread.join(_CLOSING_SECONDS)
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the loop has ended

@@ -44,7 +44,9 @@ class Transport(httpx2.AsyncClient):
             )
         except aiohttp.ClientHttpProxyError as error:  # its own text has the proxy's password
             raise httpx2.ProxyError(f"the proxy answers HTTP {error.status}") from None
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL) as error:
+        except aiohttp.InvalidURL:  # and so may this one's
+            raise httpx2.ProxyError("its address, or the proxy's, is no valid URL") from None
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise httpx2.ConnectError(str(error)) from None
         except TimeoutError:
             raise httpx2.ReadTimeout("") from None

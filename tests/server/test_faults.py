@@ -228,6 +228,16 @@ def test_the_environments_proxy_is_used_unless_the_host_is_exempt(project, serve
         assert project.run(None, fresh=True).ok == 3 == len(server.headers) == len(proxy.headers)
 
 
+def test_a_malformed_proxy_is_named_without_its_password(project, serve, hurried):
+    serve()
+    hurried.setattr(sending, "FIRST_CONTACT_SECONDS", 0.05)
+    hurried.setenv("no_proxy", "")
+    hurried.setenv("http_proxy", f"http://me:{KEY}@127.0.0.1:port")
+    with pytest.raises(BatchgenError, match="the proxy's, is no valid URL") as raised:
+        project.run(None)
+    assert KEY not in str(raised.value)
+
+
 def test_a_run_that_is_interrupted_drops_its_requests(project, serve):
     hanging, released = threading.Event(), threading.Event()
     server = serve(lambda prompt: (hanging.set(), released.wait(60), DROP)[-1])
