@@ -132,7 +132,8 @@ class PictureEmbeddings(PictureTokens):
 
 def _blocks(grid: Tensor, edge: int) -> Tensor:
     """[side, side, width] -> [blocks, edge, edge, width], row by row."""
-    return grid.unflatten(1, (-1, edge)).unflatten(0, (-1, edge)).transpose(1, 2).flatten(0, 1).contiguous()
+    squares: Tensor = grid.unflatten(1, (-1, edge)).unflatten(0, (-1, edge))
+    return squares.transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _unquantized(kernels: Kernels) -> Kernels:
