@@ -99,7 +99,10 @@ def llamacpp(task: dict[str, Any]) -> Generate:
         with urllib.request.urlopen(f"http://127.0.0.1:{port}/completion", body) as response:
             return str(json.load(response)["content"])
 
-    return lambda prompts: list(ThreadPoolExecutor(flags["parallel"]).map(answer, prompts))
+    slots = ThreadPoolExecutor(flags["parallel"])
+    if task["schema"]:  # each slot computes the shared prefix for itself, which a large table would not notice
+        list(slots.map(answer, task["prompts"][:1] * flags["parallel"]))
+    return lambda prompts: list(slots.map(answer, prompts))
 
 
 def convert_for_vllm(task: dict[str, Any], folder: Path) -> None:
