@@ -9,7 +9,14 @@ from batchgen.engine.kernels.interface import DeltaRule, Heads
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import attention_inputs, relative_error, sample_batch
-from tests.support.kernels import NATIVE_CASES, assert_close, check_attention, check_rowwise, variant
+from tests.support.kernels import (
+    NATIVE_CASES,
+    assert_close,
+    check_attention,
+    check_rowwise,
+    ragged_steps,
+    variant,
+)
 
 
 @pytest.fixture(params=NATIVE_CASES, ids=str)
@@ -80,6 +87,21 @@ def test_attention_gives_the_same_bits_however_a_prompt_is_cut(attending):
     inputs[0][:, : 3 * 64] *= 12  # so that peaks are raised
     whole = attended(kernels, heads, *inputs, [(0, 150)])
     assert torch.equal(attended(kernels, heads, *inputs, [(0, 67), (67, 68), (68, 149), (149, 150)]), whole)
+
+
+def test_a_query_gets_the_same_bits_in_any_company_and_beside_any_stale_slots(attending):
+    kernels, heads = attending[0], variant("window=100 sinks")
+    clean, stale = (kernels.attention(heads, 90) for _ in range(2))
+    for name in ("keys", "values"):
+        getattr(clean, name).zero_()
+        getattr(stale, name).view(torch.uint8).random_(256)
+    for batch in ragged_steps(0, budgets=[300]):
+        inputs, every = (
+            attention_inputs(heads, len(batch.tokens), kernels.dtype),
+            torch.arange(len(batch.tokens)).int(),
+        )
+        some = every[torch.rand(len(every)) < 0.4]
+        assert torch.equal(stale(*inputs, batch, some), clean(*inputs, batch, every)[some])
 
 
 def test_a_heavy_first_token_with_a_small_value_leaves_the_others_their_precision(attending):
