@@ -23,7 +23,9 @@ from typing import Any
 import jsonschema
 import psutil
 import pyarrow as pa
+import torch
 
+from batchgen.engine.resources import core_limit
 from batchgen.job.file import load_job
 from batchgen.job.locations import user_cache
 from batchgen.pipeline.workspace import inspect_workspace
@@ -66,6 +68,7 @@ class Contest:
             "prompts": [each.prompt for each in asked],
             "schema": question.format.json_schema if self.job.forms else None,
             "max_tokens": question.compiled.constraint.max_tokens,
+            "threads": min(torch.get_num_threads(), core_limit() or sys.maxsize),
             "longest": longest + 1,
             "context": min(self.config.context_length, max(2048, longest)),
         }
@@ -90,7 +93,9 @@ class Contest:
         own = {"options": options, "bits": bits, "home": home, "converted": converted}
         task.write_text(json.dumps(self._task | own))
         python = sys.executable if name == "llamacpp" else f"{home}/bin/python"
-        peak = _run_and_watch([python, "-P", str(Path(__file__).with_name("peer.py")), name, task, result])
+        command = [python, "-P", str(Path(__file__).with_name("peer.py")), name, task]
+        _run_and_watch(command)
+        peak = _run_and_watch([*command, result])
         done = json.loads(result.read_text())
         texts, schema = done["answers"], self._task["schema"]
         valid = right = None

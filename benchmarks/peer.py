@@ -1,7 +1,7 @@
 """Answers a list of prompts with another engine. benchmarks/compare.py runs it with that engine's Python.
 
 It imports nothing of batchgen's. Its arguments are the peer's name, a task file and a result file.
-The task's `bits` is 16 or 8. Weights are converted once for each model and width, outside every clock.
+The task's `bits` is 16 or 8. With no result file it only converts the weights, once for each model and width.
 """
 
 import atexit
@@ -76,10 +76,10 @@ def llamacpp(task: dict[str, Any]) -> Generate:
     """Its options are `llama-server`'s flags. Each slot keeps its last prompt, and the server older ones."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = {"parallel": 16, "threads": len(os.sched_getaffinity(0))} | task["options"]
+    flags = {"parallel": 16, "threads": task["threads"]} | task["options"]
     flags |= {"model": f"{task['converted']}/model.gguf", "host": "127.0.0.1", "port": port}
     flags["ctx-size"] = flags["parallel"] * task["longest"]
-    words = [str(word) for name, value in flags.items() for word in (f"--{name}", value)]
+    words = [str(word) for name, value in flags.items() for word in (f"--{name}", value) if word is not True]
     server = subprocess.Popen([Path(task["home"], "build/bin/llama-server"), *words])
     atexit.register(server.terminate)
     while server.poll() is None:
@@ -100,7 +100,9 @@ def llamacpp(task: dict[str, Any]) -> Generate:
             return str(json.load(response)["content"])
 
     slots = ThreadPoolExecutor(flags["parallel"])
-    if task["schema"]:  # each slot computes the shared prefix for itself, which a large table would not notice
+    if task[
+        "schema"
+    ]:  # each slot computes the shared prefix for itself, which a large table would not notice
         list(slots.map(answer, task["prompts"][:1] * flags["parallel"]))
     return lambda prompts: list(slots.map(answer, prompts))
 
@@ -158,7 +160,8 @@ def prepare(name: str, task: dict[str, Any]) -> None:
 
 def main() -> None:
     name, task = sys.argv[1], json.loads(Path(sys.argv[2]).read_text())
-    prepare(name, task)
+    if len(sys.argv) == 3:
+        return prepare(name, task)
     began = time.perf_counter()
     generate = PEERS[name][1](task)
     generate(task["prompts"][:1])
