@@ -4,7 +4,7 @@
 
 vllm and openvino come with their virtual environments, and llamacpp with its source tree, built in `build`.
 A peer gets the very prompts that batchgen's model does, in the table's order, with greedy decoding, the
-schema and its prefix cache. `--option openvino8.KEY=JSON` is for one width, and `openvino.KEY=JSON` for both.
+schema and its prefix cache. In `--peer` and `--option`, a name such as `openvino8` is for one width alone.
 """
 
 import argparse
@@ -147,13 +147,15 @@ def compare(contest: Contest, rows: int | None, arguments: argparse.Namespace) -
     """batchgen runs before and after its rivals. A run's ceiling is from the rates on either side of it."""
     matrices, runs = MatrixRates(contest.config), dict[tuple[str, int], list[tuple[Result, float]]]()
     ours = [(OURS, bits) for bits in arguments.bits]
-    turns = [*ours, *((name, bits) for name in arguments.peers for bits in arguments.bits)]
+    turns = [*ours, *arguments.peers]
     before = max(matrices.measure().values())
     for name, bits in [*turns * arguments.rounds, *ours]:
         if name == OURS:
             result = contest.ours(bits)
         else:
-            result = contest.peer(name, bits, arguments.peers[name], _options(arguments.option, name, bits))
+            result = contest.peer(
+                name, bits, arguments.peers[name, bits], _options(arguments.option, name, bits)
+            )
         after = max(matrices.measure().values())
         print(f"{name}, {bits} bits: {result}", file=sys.stderr)
         runs.setdefault((name, bits), []).append((result, max(before, after)))
@@ -194,9 +196,11 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="+", choices=[16, 8], default=[16, 8])
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
-    arguments.peers = dict(each.split("=", 1) for each in arguments.peer)
-    if unknown := arguments.peers.keys() - PEERS:
-        parser.error(f"the peers are {', '.join(PEERS)}, not {unknown.pop()}")
+    arguments.peers = {}
+    for given, home in (each.split("=", 1) for each in arguments.peer):
+        if (name := given.rstrip("168")) not in PEERS:
+            parser.error(f"the peers are {', '.join(PEERS)}, not {given}")
+        arguments.peers |= {(name, bits): home for bits in arguments.bits if given in (name, f"{name}{bits}")}
     leads = []
     for file, rows in arguments.jobs:
         with tempfile.TemporaryDirectory() as folder:

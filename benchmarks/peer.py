@@ -56,6 +56,8 @@ def openvino(task: dict[str, Any]) -> Generate:
         "max_num_batched_tokens": 1024,
         "enable_prefix_caching": True,
     }
+    if task["bits"] == 8:
+        best["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 64
     options = best | task["options"]
     properties = {name: str(options.pop(name)) for name in list(options) if name.isupper()}  # the device's
     for name, value in options.items():
@@ -76,7 +78,7 @@ def llamacpp(task: dict[str, Any]) -> Generate:
     """Its options are `llama-server`'s flags. Each slot keeps its last prompt, and the server older ones."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = {"parallel": 16, "threads": task["threads"]} | task["options"]
+    flags = {"parallel": 8, "threads": task["threads"]} | task["options"]
     flags |= {"model": f"{task['converted']}/model.gguf", "host": "127.0.0.1", "port": port}
     flags["ctx-size"] = flags["parallel"] * task["longest"]
     words = [str(word) for name, value in flags.items() for word in (f"--{name}", value) if word is not True]
@@ -161,7 +163,8 @@ def prepare(name: str, task: dict[str, Any]) -> None:
 def main() -> None:
     name, task = sys.argv[1], json.loads(Path(sys.argv[2]).read_text())
     if len(sys.argv) == 3:
-        return prepare(name, task)
+        prepare(name, task)
+        return
     began = time.perf_counter()
     generate = PEERS[name][1](task)
     generate(task["prompts"][:1])
