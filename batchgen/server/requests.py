@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import threading
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -64,35 +63,32 @@ def own_choices(prompt: Prompt) -> Sequence[str]:
 
 
 class Dialect:
-    """Learns from the server's refusals. The threads that send share one."""
+    """Learns from the server's refusals."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._budget_key = "max_tokens"  # Ollama would ignore the newer name, where OpenAI refuses this one
         self._dropped: set[str] = set()
         self._constraints: WeakKeyDictionary[AnswerFormat, Sequence[RequestForm]] = WeakKeyDictionary()
-        self._lock = threading.Lock()
 
     def constraints(self, prompt: Prompt) -> Sequence[RequestForm]:
         """Those to try, in order. Once the server has taken one that suits all rows, it is the only one."""
         form = prompt.question.format
-        with self._lock:
-            if form not in self._constraints:
-                self._constraints[form] = constraints(form)
-            known = self._constraints[form]
+        if form not in self._constraints:
+            self._constraints[form] = constraints(form)
+        known = self._constraints[form]
         return of_row(own_choices(prompt)) if known[0].per_row else known
 
     def keep(self, form: AnswerFormat, taken: RequestForm, refusal: Refused | None) -> None:
-        with self._lock:
-            if len(self._constraints[form]) == 1:  # it is settled, whatever one row's choices needed
-                return
-            if refusal:
-                log.warning(
-                    "The server refuses the answer's exact form (%s), so it is asked with %s. "
-                    "Every answer is still checked here.",
-                    *(refusal, taken.name),
-                )
-            self._constraints[form] = [taken]
+        if len(self._constraints[form]) == 1:  # it is settled, whatever one row's choices needed
+            return
+        if refusal:
+            log.warning(
+                "The server refuses the answer's exact form (%s), so it is asked with %s. "
+                "Every answer is still checked here.",
+                *(refusal, taken.name),
+            )
+        self._constraints[form] = [taken]
 
     def body(self, prompt: Prompt, messages: Sequence[Message], constraint: RequestForm) -> Body:
         question, sampling = prompt.question, prompt.question.sampling
@@ -115,13 +111,12 @@ class Dialect:
 
     def learn(self, prompt: Prompt, body: Body, refusal: Refused) -> bool:
         """Whether the refusal names a part of `body` that later ones go without."""
-        with self._lock:
-            if "max_completion_tokens" in str(refusal) and "max_tokens" in body:
-                self._budget_key = "max_completion_tokens"
-                return "max_tokens" not in self._spec.extra_body
-            needed = {*self._spec.extra_body, *["temperature"] * bool(prompt.question.spec.temperature)}
-            named = [key for key in _DISPENSABLE.findall(str(refusal)) if key in body and key not in needed]
-            if named and named[0] not in self._dropped:
-                log.warning("The server refuses `%s`, so requests go without it.", named[0])
-                self._dropped |= {named[0], "top_logprobs"} if named[0] == "logprobs" else {named[0]}
-            return bool(named)
+        if "max_completion_tokens" in str(refusal) and "max_tokens" in body:
+            self._budget_key = "max_completion_tokens"
+            return "max_tokens" not in self._spec.extra_body
+        needed = {*self._spec.extra_body, *["temperature"] * bool(prompt.question.spec.temperature)}
+        named = [key for key in _DISPENSABLE.findall(str(refusal)) if key in body and key not in needed]
+        if named and named[0] not in self._dropped:
+            log.warning("The server refuses `%s`, so requests go without it.", named[0])
+            self._dropped |= {named[0], "top_logprobs"} if named[0] == "logprobs" else {named[0]}
+        return bool(named)
