@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle, product
 from pathlib import Path
@@ -156,8 +157,9 @@ def serve(checkout: Path, pipe: Any) -> None:
     """In a process of its own, which has not yet imported batchgen."""
     sys.path.insert(0, str(checkout.resolve()))
     stand_ins: dict[Case, StandIn] = {}
-    while case := pipe.recv():
-        pipe.send(measure(case, stand_ins))
+    with suppress(EOFError):
+        while case := pipe.recv():
+            pipe.send(measure(case, stand_ins))
 
 
 def case_of(job: Path, rows: int | None, settings: list[str], temperature: float, prefix: int) -> Case:
