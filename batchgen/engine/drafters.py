@@ -13,7 +13,7 @@ from batchgen.engine.core import Engine
 from batchgen.engine.sequence import Sequence
 from batchgen.engine.speculation import Guess
 
-_MATCH_LENGTHS = (12, 6, 3, 2, 1)
+_MATCH_LENGTHS = (1, 2, 3, 6, 12)
 _REMEMBERED_TOKENS = 16_384
 _END = chr(0x10FFFF)  # beyond any vocabulary
 
@@ -35,14 +35,18 @@ class LookupDrafter:
         }
 
     def guesses(self, origin: Sequence, ahead: Sequence) -> Iterator[Guess]:
-        own = self._texts[origin] + _as_text(ahead.tokens[len(origin.tokens) :])
+        own = self._texts[origin] + "".join(map(chr, ahead.tokens[len(origin.tokens) :]))
         is_label = ahead.choice.few is not None
         for source, text in (("own", own), ("answers", self._answers)):
+            # A longer ending is only where a shorter one is, so each search goes on from the last find.
+            best, end = None, len(text) - 1
             for length in _MATCH_LENGTHS:
                 ending = own[-length:]
-                if (found := text.rfind(ending, 0, len(text) - 1)) >= 0:
-                    yield Guess(ord(text[found + len(ending)]), (source, length, is_label))
+                if (found := text.rfind(ending, 0, end)) < 0:
                     break
+                best, end = length, found + len(ending)
+            if best:
+                yield Guess(ord(text[end]), (source, best, is_label))
 
     def remember(self, finished: SequenceOf[Sequence]) -> None:
         if not finished:

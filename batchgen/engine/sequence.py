@@ -1,6 +1,5 @@
 """A request while the engine works on it."""
 
-import copy
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -73,7 +72,8 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """A copy to try tokens on. It owns no pages."""
-        twin = copy.copy(self)
+        twin = object.__new__(Sequence)
+        vars(twin).update(vars(self))
         twin.guide, twin.tokens, twin.table = self.guide.fork(), self.tokens[:], no_pages()
         twin.decisions, twin._hash = [], self._hash and self._hash.copy()
         return twin

@@ -76,7 +76,8 @@ class AnswerGuide:
             return None
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin._walk, twin._thought = self._walk.fork(), copy.copy(self._thought)
         twin._pending, twin._choices = list(self._pending), dict(self._choices)
         return twin

@@ -1,6 +1,5 @@
 """The text that one answer has so far, and its state in the grammar."""
 
-import copy
 from collections import deque
 from collections.abc import Sequence
 from typing import Self
@@ -51,7 +50,8 @@ class Walk:
         return self.text[len(text) :]
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
         twin.tokens, twin.state = list(self.tokens), self.state.for_another_answer()
         return twin
 

@@ -6,6 +6,7 @@ just tiles. Each leaves one *part* for each of its tokens, and a token's parts a
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,7 +43,7 @@ class AttentionPlan:
 def plan_attention(batch: Batch, wanted_tiles: int) -> AttentionPlan:
     """`batch` is on the CPU. Long key ranges are cut until there are about `wanted_tiles` equal pieces."""
     positions, owners, tables = (x.numpy() for x in (batch.positions, batch.owners, batch.page_tables))
-    bounds = np.flatnonzero(np.diff(owners, prepend=-1, append=-1))  # of each sequence's tokens
+    bounds = _edges(owners + 1)  # of each sequence's tokens
     rows, lengths = owners[bounds[:-1]], positions[bounds[1:] - 1] + 1
     common = _common_pages(tables[rows], positions[bounds[:-1]] // PAGE_SIZE)
     levels = _spans(common, bounds, lengths)
@@ -115,7 +116,7 @@ def _spans(common: Numbers, bounds: Numbers, lengths: Ints) -> list[Numbers]:
     for _ in range(SHARED_LEVELS):
         found, open_, floor = [np.empty((4, 0), np.intp)], joined, done
         while (open_ := open_ & (common >= floor[1:] + SHORTEST_SHARED_PAGES)).any():
-            edges = np.flatnonzero(np.diff(open_, prepend=False, append=False))
+            edges = _edges(open_)
             low, high = edges[::2], edges[1::2] + 1
             pages = np.minimum.reduceat(np.append(common, 0), edges)[::2]
             tokens, keys = bounds[high] - bounds[low], (pages - done[low]) * PAGE_SIZE
@@ -130,6 +131,14 @@ def _spans(common: Numbers, bounds: Numbers, lengths: Ints) -> list[Numbers]:
         joined = _spread(np.ones_like(low), low, high - 1, count)[:-1] > 0
     each = np.arange(count)
     return [*levels, np.stack([each, each + 1, done * PAGE_SIZE, lengths])]
+
+
+def _edges(values: NDArray[Any]) -> Numbers:
+    """Where a value differs from the one before it, with zeros before the first and after the last."""
+    padded = np.zeros(len(values) + 2, values.dtype)
+    padded[1:-1] = values
+    edges: Numbers = (padded[1:] != padded[:-1]).nonzero()[0]
+    return edges
 
 
 def _passes(tokens: Numbers) -> Numbers:
