@@ -131,6 +131,7 @@ class Engine:
         self.scheduler.take_over(old)
         self.cache = None
         gc.collect()  # there is no room for both caches
+        torch.cuda.empty_cache()  # else the smaller new tensors would each pin one of the old cache's blocks
         self.cache = self.model.new_cache(num_pages, 0, num_twins)
 
     def _run(self, step: Step) -> None:
