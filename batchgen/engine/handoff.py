@@ -46,7 +46,7 @@ class Handoff:
         engine.keep_cache()  # a prompt's pages travel whole
         self._tensors = _by_page(engine)
         self._widths = [tensor[0].numel() * tensor.element_size() for tensor in self._tensors]
-        self._layout = f"{engine.kernels} in {engine.precision}"
+        self._layout = f"{engine.kernels} in {engine.precision}, {sum(self._widths)} bytes a page"
         self._promised = 0  # pages that the waiting sequences will claim
         # A prompt's pages lie idle between their arrival and its admission, and must not be dropped then.
         engine.scheduler.pool.max_idle = engine.scheduler.pool.num_pages

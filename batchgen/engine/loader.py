@@ -116,7 +116,10 @@ def _build(
     from batchgen.engine.models.sharded import ShardedModel
 
     if isinstance(kernels, NativeInt8Kernels):
-        log.warning("With `engine.tensor_parallel`, int8 does not smooth outliers, and so is less accurate.")
+        log.warning(
+            "With `engine.tensor_parallel`, int8 does not smooth outliers, and so is less accurate, "
+            "and its KV cache is not 8-bit."
+        )
     gpus = torch.cuda.device_count() - device.index if device.type == "cuda" else 1
     if device.type != "cpu" and gpus < size:
         raise JobError(f"`engine.tensor_parallel` needs {size} GPUs from {device} on, and there are {gpus}.")
