@@ -47,7 +47,7 @@ class Asker:
         self._breaking = 0
 
     async def ask(self, prompt: Prompt) -> Replied | Unanswered:
-        """Raises `Stopped`, or a `BatchgenError` that ends the run."""
+        """Raises `SendingStopped`, or a `BatchgenError` that ends the run."""
         try:
             return await self._ask(prompt)
         except BadPicture as problem:

@@ -3,11 +3,12 @@
 import ssl
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx2
+from httpx2._utils import URLPattern, get_environment_proxies
+
+from batchgen.errors import JobError
 
 CONNECT_SECONDS = 4.0
 _KEEP_ALIVE_SECONDS = 4.0  # vLLM and llama.cpp close an idle connection after 5
@@ -20,14 +21,15 @@ class Transport(httpx2.AsyncClient):
 
     def __init__(self, url: str, headers: Mapping[str, str], timeout: float, tls: ssl.SSLContext) -> None:
         super().__init__(transport=httpx2.AsyncBaseTransport(), trust_env=False)
+        self._own_headers = headers  # aiohttp would show a session's to the proxy, outside the tunnel
+        proxy = _proxy_for(url)  # `trust_env` would look for it at each request, and take keys from .netrc
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=tls, keepalive_timeout=_KEEP_ALIVE_SECONDS),
-            headers=headers,
             skip_auto_headers=["Accept-Encoding"],
             auto_decompress=False,  # an `httpx2.Response` does it
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=timeout, connect=CONNECT_SECONDS),
-            proxy=_proxy_for(url),  # `trust_env` would look for it at each request, and take keys from .netrc
+            proxy=proxy,
         )
 
     def build_request(self, method: str, url: httpx2.URL | str, **parts: Any) -> httpx2.Request:
@@ -36,7 +38,11 @@ class Transport(httpx2.AsyncClient):
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
         try:
             async with self._session.request(
-                request.method, str(request.url), data=request.content or None, allow_redirects=False
+                request.method,
+                str(request.url),
+                headers=self._own_headers,
+                data=request.content or None,
+                allow_redirects=False,
             ) as response:
                 content = await response.read()
             return httpx2.Response(
@@ -44,7 +50,9 @@ class Transport(httpx2.AsyncClient):
             )
         except aiohttp.ClientHttpProxyError as error:  # its own text has the proxy's password
             raise httpx2.ProxyError(f"the proxy answers HTTP {error.status}") from None
-        except aiohttp.InvalidURL:  # and so may this one's
+        except aiohttp.ClientResponseError as error:  # and so may these two's
+            raise httpx2.ReadError(error.message) from None
+        except aiohttp.InvalidURL:
             raise httpx2.ProxyError("its address, or the proxy's, is no valid URL") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise httpx2.ConnectError(str(error)) from None
@@ -58,8 +66,12 @@ class Transport(httpx2.AsyncClient):
 
 
 def _proxy_for(url: str) -> str | None:
-    address, proxies = urlsplit(url), getproxies()
-    proxy = proxies.get(address.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(address.netloc) or proxy_bypass(address.hostname or ""):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    """By httpx2's rules, which it does not export. Those of urllib know no 10.0.0.0/8 or *.example.com."""
+    proxies = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
+    proxy = next((proxies[each] for each in sorted(proxies) if each.matches(httpx2.URL(url))), None)
+    if proxy and not proxy.lower().startswith(("http://", "https://")):
+        raise JobError(
+            f"The environment's proxy for {url} is not an HTTP one, and no other kind is supported. "
+            "Name one in HTTPS_PROXY or HTTP_PROXY, or add the host to NO_PROXY."
+        )
+    return proxy

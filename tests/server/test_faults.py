@@ -4,9 +4,11 @@ import asyncio
 import logging
 import random
 import signal
+import ssl
 import subprocess
 import threading
 import time
+from contextlib import aclosing
 from itertools import count, pairwise
 
 import pytest
@@ -14,6 +16,8 @@ import pytest
 import batchgen
 from batchgen.errors import BatchgenError, JobError, Unfinished
 from batchgen.server import sending
+from batchgen.server.client import Client, Endpoint
+from batchgen.server.failures import Failure
 from tests.support.chat_server import DROP, NAME, Response, completion, error, ollama, serving
 from tests.support.jobs import BATCHGEN, echo
 
@@ -219,23 +223,56 @@ def test_a_redirect_is_not_followed(project, serve):
 def test_the_environments_proxy_is_used_unless_the_host_is_exempt(project, serve, monkeypatch):
     server = serve()
     with serving() as proxy:
-        for name in ("NO_PROXY", "no_proxy"):
-            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("no_proxy", "")
         monkeypatch.setenv("http_proxy", f"me:word@127.0.0.1:{proxy.server_port}")
         assert project.run(None).ok == 3 and not server.headers
         assert proxy.headers[0]["Host"] in server.url and "Proxy-Authorization" in proxy.headers[0]
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert project.run(None, fresh=True).ok == 3 == len(server.headers) == len(proxy.headers)
+        for exempt in ("127.0.0.1", "localhost, 127.0.0.0/8", "localhost,*"):
+            monkeypatch.setenv("no_proxy", exempt)
+            assert project.run(None, fresh=True).ok == 3 == len(proxy.headers)
 
 
-def test_a_malformed_proxy_is_named_without_its_password(project, serve, hurried):
-    serve()
+@pytest.mark.parametrize(
+    ("proxy", "words"),
+    [
+        ("http://me:{}@127.0.0.1:port", "the proxy's, is no valid URL"),
+        ("socks5://me:{}@127.0.0.1:{}", "not an HTTP"),
+    ],
+)
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(project, serve, hurried, proxy, words):
+    server = serve()
     hurried.setattr(sending, "FIRST_CONTACT_SECONDS", 0.05)
     hurried.setenv("no_proxy", "")
-    hurried.setenv("http_proxy", f"http://me:{KEY}@127.0.0.1:port")
-    with pytest.raises(BatchgenError, match="the proxy's, is no valid URL") as raised:
+    hurried.setenv("http_proxy", proxy.format(KEY, server.server_port))
+    with pytest.raises(BatchgenError, match=words) as raised:
         project.run(None)
     assert KEY not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("login", "reply", "words"),
+    [("", b"HTTP/1.1 403 No\r\n\r\n", "answers HTTP 403"), ("me:hunter2@", b"hello\r\n\r\n", "dropped")],
+)
+def test_a_tunnel_shows_the_proxy_no_key_and_its_error_no_password(monkeypatch, login, reply, words):
+    heard = []
+
+    async def answer(reader, writer):
+        heard.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        writer.write(reply)
+        writer.close()
+
+    async def ask():
+        async with await asyncio.start_server(answer, "127.0.0.1") as proxy:
+            address = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+            monkeypatch.setenv("no_proxy", "")
+            monkeypatch.setenv("https_proxy", login + address)
+            endpoint = Endpoint(f"https://{address}/v1", 60, KEY, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+            async with aclosing(Client(endpoint)) as client:
+                await client.complete({})
+
+    with pytest.raises(Failure, match=words) as raised:
+        asyncio.run(ask())
+    assert heard[0].startswith("CONNECT") and KEY not in heard[0] and "hunter2" not in str(raised.value)
 
 
 def test_a_run_that_is_interrupted_drops_its_requests(project, serve):
