@@ -12,13 +12,17 @@ from lxml.html.builder import SPAN
 _PROFILE = CSS_PROFILES["strict"]
 # inscriptis would run these into their neighbours.
 _LINES = ["tr", "caption", "section", "dl", "dt", "dd", "hr", "details", "summary", "center", "form"]
-_LINES += ["fieldset", "legend", "option"]
+_LINES += ["fieldset", "legend", "option", "menu", "search"]
+_LINES += ["head"]  # with no <body>, lxml leaves a <main> or a <section> in it
 # It would also draw a table as a grid, which mixes the lines of a row's cells and pads each to the longest.
 _AS_TEXT = dict.fromkeys(["table", "tr", "td", "th"], lambda *_: None)
 _CONFIG = ParserConfig(
     css=_PROFILE | dict.fromkeys(_LINES, _PROFILE["div"]) | {"table": _PROFILE["p"]},
     custom_html_tag_handler_mapping=CustomHtmlTagHandlerMapping(_AS_TEXT, _AS_TEXT),
 )
+# inscriptis takes any other value, such as flex, for inline.
+_OTHER_DISPLAY = re.compile(r"display\s*:(?!\s*(none|block|inline)\s*(;|$))[^;]*")
+_RAISED_NUMBER = re.compile(r"[-+\u2212]?\d")
 _EARLY_END = re.compile(r"</(body|html)\s*>", re.I)  # a browser shows what follows, and lxml drops it
 
 
@@ -29,17 +33,23 @@ def shown_text(page: str) -> str:
         return ""
     if lost := parser.error_log.filter_from_fatals():
         raise ValueError(lost[0].message.partition(",")[0])
+    for each in root.xpath("//*[@style]"):
+        style = each.get("style").lower().replace("!important", "")
+        each.set("style", _OTHER_DISPLAY.sub("", " ".join(style.split())))
     for each in root.xpath("//template | /*//*[@hidden and @hidden != 'until-found']"):
         each.set("style", "display: none")
     etree.strip_tags(root, "font")  # old pages leave hundreds of them open
     for cell in root.iter("td", "th"):
-        if len(cell) == 1 and cell[0].tag in ("p", "div"):
+        if len(cell) == 1 and cell[0].tag in ("p", "div") and not cell.xpath("text()[normalize-space()]"):
             cell[0].tag = "span"
         if next(cell.itersiblings("td", "th", preceding=True), None) is not None:
             cell.addprevious(SPAN(" | "))
     for raised in root.iter("sup"):
-        if (raised.text or "")[:1].isdigit():  # or it would lengthen the number before it
+        if _RAISED_NUMBER.match(raised.text_content()):  # or it would lengthen the number before it
             raised.addprevious(SPAN("^"))
+    for struck in root.xpath("(//del | //s | //strike)[normalize-space()]"):
+        struck.addprevious(SPAN("~~"))
+        struck.append(SPAN("~~"))
     for listed in root.iter("ol"):
         if listed.get("type", "1") != "1" or "reversed" in listed.attrib:  # no numbers rather than wrong ones
             listed.tag = "ul"

@@ -16,6 +16,9 @@ _ENCRYPTED = "is encrypted. Save a copy without the password"
 _PAGE_BREAK = "\n\n"
 _OLE = b"\xd0\xcf\x11\xe0"  # Office wraps an encrypted file in its older container
 _DECLARED = re.compile(rb"<meta[^<>]+charset|<\?xml[^<>]+encoding", re.I)
+# mammoth drops the text in the first, such as a merged field, and joins the words around the second.
+_WORD_WRAPPER = re.compile(rb"(</?w:)(?:fldSimple|dir|bdo)\b")
+_WORD_BREAK = re.compile(rb"<w:(?:br|cr|ptab)\b[^<>]*/>")
 _LINE_END_HYPHEN = "\ufffe"  # PDFium's mark for one
 
 
@@ -88,10 +91,14 @@ def _word_as_html(data: bytes) -> str:
 
     if data.startswith(_OLE):
         raise _Unreadable("is encrypted, or is an old .doc file. Save it as .docx without a password")
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive, zipfile.ZipFile(plain := io.BytesIO(), "w") as copy:
         if sum(entry.file_size for entry in archive.infolist()) > MOST_BYTES:
             raise _Unreadable(_TOO_LARGE)
-    html = str(mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda image: []).value)
+        for name in set(archive.namelist()):
+            if name.lower().endswith((".xml", ".rels")):
+                part = _WORD_WRAPPER.sub(rb"\1smartTag", archive.read(name))
+                copy.writestr(name, _WORD_BREAK.sub(b"<w:br/>", part))
+    html = str(mammoth.convert_to_html(plain, convert_image=lambda image: []).value)
     return re.sub("<(/?)ol>", r"<\1ul>", html)  # mammoth would number a contract's clauses afresh
 
 

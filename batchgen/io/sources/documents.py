@@ -24,7 +24,7 @@ from batchgen.io.specs import FILE_OPTIONS, InputSpec
 
 log = logging.getLogger(__name__)
 
-_READING = 2  # raising it has every file parsed again
+_READING = 3  # raising it has every file parsed again
 _LIBRARIES = {"PDF": ("pypdfium2",), "Word": ("mammoth", "inscriptis"), "HTML": ("inscriptis",), "text": ()}
 
 

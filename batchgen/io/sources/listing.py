@@ -4,7 +4,7 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,6 +19,7 @@ from batchgen.io.sources.lake_folders import Lister, lister, refuse_lake_files
 from batchgen.io.specs import InputSpec
 
 _WILDCARD = re.compile(r"[*?\[]")
+_IsHidden = Callable[[str], bool]
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Listing:
 
 def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path]) -> Listing:
     """At least one file, in the order of their paths."""
-    found = _remote(spec, written) if is_remote(written) else _local(written, base)
+    hidden = _is_hidden_document if spec.format == "documents" else is_hidden
+    found = _remote(spec, written, hidden) if is_remote(written) else _local(written, base, hidden)
     # A remote path is compared in the form that Path gives it.
     own = [str(path) if path.parts[:1] == ("s3:",) else os.path.realpath(path) for path in exclude]
     files = sorted((file for file in found.files if not _within(file, own)), key=lambda file: file.path)
@@ -67,10 +69,16 @@ def list_files(written: str, spec: InputSpec, base: Path, exclude: Sequence[Path
     return replace(found, files=tables, passed_over=left)
 
 
+def _is_hidden_document(name: str) -> bool:
+    """A leading underscore marks a table's bookkeeping, but _index.md is a page like any other."""
+    return is_hidden(name) and not name.startswith("_")
+
+
 def _documents(written: str, found: Listing, files: Sequence[InputFile]) -> Listing:
     if not (documents := [file for file in files if document_kind(file.path)]):
         raise JobError(f"{written} names no .txt, .md, .html, .pdf or .docx file. Check the path.")
-    return replace(found, files=documents, passed_over=[f for f in files if not document_kind(f.path)])
+    others = [file for file in files if not (document_kind(file.path) or is_hidden(Path(file.path).name))]
+    return replace(found, files=documents, passed_over=others)
 
 
 def missing_file(path: Path) -> JobError:
@@ -80,7 +88,7 @@ def missing_file(path: Path) -> JobError:
     return JobError(f"{path} does not exist. {advice}")
 
 
-def _local(written: str, base: Path) -> Listing:
+def _local(written: str, base: Path, hidden: _IsHidden) -> Listing:
     path = base.absolute() / Path(written).expanduser()
 
     def describe(names: Sequence[str]) -> list[InputFile]:
@@ -96,7 +104,7 @@ def _local(written: str, base: Path) -> Listing:
         if path.is_file():
             return Listing("file", describe([start]), lister(None))
         if path.is_dir():
-            return Listing("folder", describe(list(_walk(path, start))), lister(None))
+            return Listing("folder", describe(list(_walk(path, start, hidden))), lister(None))
         if path.exists():
             raise JobError(f"{path} is not a regular file. The input is read twice, so save it to one first.")
         if not _WILDCARD.search(written):
@@ -106,25 +114,25 @@ def _local(written: str, base: Path) -> Listing:
         folder = next((folder for folder in Path(start).parents if (base / folder).is_dir()), Path())
         pattern = str(Path(glob.escape(str(folder))) / Path(start).relative_to(folder))
         for name in glob.glob(pattern, root_dir=base, recursive=True):  # noqa: PTH207
-            if _is_match_visible(name, start):
-                names += _walk(base / name, name) if (base / name).is_dir() else [name]
+            if _is_match_visible(name, start, hidden):
+                names += _walk(base / name, name, hidden) if (base / name).is_dir() else [name]
         return Listing("glob", describe(sorted({os.path.normpath(name) for name in names})), lister(None))
     except OSError as error:
         raise JobError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
-def _walk(folder: Path, shown: str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def _walk(folder: Path, shown: str, hidden: _IsHidden, above: frozenset[Path] = frozenset()) -> Iterator[str]:
     if (real := folder.resolve()) in above:
         return
     with os.scandir(folder) as entries:
         children = [(entry.name, entry.is_dir()) for entry in entries]
     for name, is_folder in children:
-        if not is_hidden(name):
+        if not hidden(name):
             child = str(Path(shown) / name)
-            yield from _walk(folder / name, child, above | {real}) if is_folder else [child]
+            yield from _walk(folder / name, child, hidden, above | {real}) if is_folder else [child]
 
 
-def _remote(spec: InputSpec, written: str) -> Listing:
+def _remote(spec: InputSpec, written: str, hidden: _IsHidden) -> Listing:
     from pyarrow.fs import FileSelector, FileType
 
     filesystem, path = s3(spec), written.removeprefix(SCHEME).rstrip("/")
@@ -155,7 +163,7 @@ def _remote(spec: InputSpec, written: str) -> Listing:
         for info in infos
         if (stamp := remote_stamp(info))
         and _matches(info.path.split("/"), path.split("/"))
-        and _is_match_visible(info.path, path)
+        and _is_match_visible(info.path, path, hidden)
     ]
     mixed = frozenset(info.path.rpartition("/")[0] for info in infos if info.base_name == REPLACING)
     return Listing("glob" if wildcard else "folder", files, names_in, half_replaced=mixed)
@@ -170,12 +178,12 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return (parts[0] == pattern[0] or fnmatchcase(parts[0], pattern[0])) and _matches(parts[1:], pattern[1:])
 
 
-def _is_match_visible(path: str, pattern: str) -> bool:
-    spelled = [part for part in pattern.split("/") if is_hidden(part)]
+def _is_match_visible(path: str, pattern: str, hidden: _IsHidden) -> bool:
+    spelled = [part for part in pattern.split("/") if hidden(part)]
     return all(
         part in spelled or any(fnmatchcase(part, other) for other in spelled)
         for part in path.split("/")
-        if is_hidden(part)
+        if hidden(part)
     )
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import docx
 import pytest
+from docx.oxml import parse_xml
+from docx.oxml.ns import nsdecls
 from fpdf import FPDF
 
 from batchgen.errors import JobError
@@ -14,6 +16,7 @@ from batchgen.job.file import load_job
 from batchgen.tools.forecast import make_plan
 from batchgen.tools.starter import input_spec, write_starter
 from batchgen.tools.upkeep import sweep
+from tests.support.jobs import ROOT
 
 
 def pdf(*pages, **passwords):
@@ -81,6 +84,11 @@ def test_each_kind_of_file_is_a_row(project, folder, caplog):
         (b"<section>a</section><section>b</section><dl><dt>Fee<dd>9</dl>c<hr>d", "a\nb\nFee\n9\nc\nd"),
         (b"a<template><p>b</p></template> <i hidden>c</i>d", "a d"),
         (b"900<sup>1</sup> on the 1<sup>st</sup>", "900^1 on the 1st"),
+        (b"900<sup><a href=#note>1</a></sup> 10<sup>-3</sup>", "900^1 10^-3"),
+        (b"<del>900</del><ins>950</ins><s></s>", "~~900~~950"),
+        (b"<table><tr><td>1<div>900</div></table>", "1\n900"),
+        (b"<!doctype html><title>a</title><style>b {}</style><main>c</main>", "c"),
+        (b"<div style='display: flex'>1</div>2<p style='DISPLAY:none !important'>3", "1\n2"),
         (b"<ol start=5><li>a<li>b</ol><ol type=i><li>c</ol>", "5. a\n 6. b\n  * c"),
         (b"<font>a " * 1200 + b"<div>" * 300 + b"end", "a " * 1199 + "a\nend"),
         (b"<html><body>a </body></html><p>b", "a\n\nb"),
@@ -105,6 +113,27 @@ def test_a_word_file_keeps_each_cell_together_and_gets_no_made_up_numbers():
     word.save(file := io.BytesIO())
     text = parse_document(file.getvalue(), "Word", None).text
     assert " ".join(text.split()) == "Acme Ltd | Bolt Ltd * First aside * Second"
+
+
+def test_a_word_file_keeps_its_fields_and_breaks():
+    word = docx.Document()
+    for part in (
+        '<w:fldSimple {} w:instr="MERGEFIELD fee"><w:r><w:t>900</w:t></w:r></w:fldSimple>',
+        '<w:r {}><w:t>1</w:t><w:cr/><w:t>2</w:t><w:br w:type="page"/><w:t>3</w:t></w:r>',
+    ):
+        word.add_paragraph()._p.append(parse_xml(part.format(nsdecls("w"))))
+    word.add_picture(str(ROOT / "jobs/data/price_tags/1.png"))
+    word.save(file := io.BytesIO())
+    assert parse_document(file.getvalue(), "Word", None).text == "900\n\n1\n2\n3"
+
+
+@pytest.mark.parametrize("path", ["in/", "in/**/*"])
+def test_a_name_may_start_with_an_underscore(project, folder, caplog, path):
+    (folder / "_posts").mkdir()
+    for name in ("_index.md", "_posts/a.md", "_SUCCESS", "._index.md", "~$lock.docx"):
+        (folder / name).write_text("words")
+    project.job(input={"path": path, "format": "documents"}).run()
+    assert project.column("path") == ["in/_index.md", "in/_posts/a.md"] and "Left out" not in caplog.text
 
 
 def test_a_file_that_cannot_be_read_fails_alone(project, folder):
