@@ -87,6 +87,10 @@ def test_whatever_the_model_wants_and_however_few_its_tokens_each_string_is_whol
     ("cell", "expected"),
     [
         ("it's 7pm, café_2", ["it", "'", "s", "7pm", ",", "café_2"]),
+        (
+            "1,900.5, 7.a,8 1..2 ٣٫٥.",
+            ["1,900.5", ",", "7", ".", "a", ",", "8", "1", ".", ".", "2", "٣٫٥", "."],
+        ),
         ("山羊AB12です", ["山", "羊", "AB12", "で", "す"]),
         ("नमस्ते e\u0301t ไก่", ["नमस्ते", "e\u0301t", "ไ", "ก่"]),
         ("👩\u200d💻👍🏽a", ["👩\u200d💻", "👍🏽", "a"]),
@@ -111,6 +115,12 @@ def test_a_word_is_finished_and_the_length_is_kept():
     cell = "a red lighthouse keeper"
     assert written("light", cell, QUOTE).text == '"lighthouse"'
     assert written(cell, cell, QUOTE | {"maxLength": 12}).text == '"a red"'
+
+
+def test_a_number_is_quoted_whole_and_not_found_inside_another():
+    cell = "from 1,900 down to 900"
+    assert written("1", cell, QUOTE).text == '"1,900"'
+    assert [span.start for span in load(schema=QUOTE).spans('"900"', {"text": cell})] == [19]
 
 
 def test_a_space_stands_for_a_line_break():

@@ -13,7 +13,8 @@ _UNSPACED = re.compile(
 # Besides combining marks: the soft hyphen, the non-joiner, and an emoji's skin tone or tags.
 _ATTACHED = re.compile("[\u00ad\u200c\U0001f3fb-\U0001f3ff\U000e0020-\U000e007f]")
 _JOINER = "\u200d"
-_WORD = re.compile("w[wmj]*|[smj](?:js|[mj])*")
+_SEPARATORS = ".,'\u2019\u066b\u066c"  # between digits they are part of the number, as in Unicode's rules
+_WORD = re.compile("[wd](?:[wdmj]|(?<=d),(?=d))*|[s,mj](?:j[s,]|[mj])*")
 
 
 def words(cell: str) -> Iterator[tuple[int, int]]:
@@ -26,7 +27,8 @@ def is_edge(cell: str, at: int) -> bool:
     first = at - 1
     while first > 0 and _kind(cell[first]) in "mj":
         first -= 1
-    return at <= 0 or all(not start < at - first < end for start, end in words(cell[first : at + 1]))
+    first = max(first - 1, 0)  # a separator needs both its neighbours
+    return all(not start < at - first < end for start, end in words(cell[first : at + 2]))
 
 
 def whole_words(cell: str, most: int) -> str:
@@ -36,11 +38,13 @@ def whole_words(cell: str, most: int) -> str:
 
 @cache
 def _kind(character: str) -> str:
-    """Part of a word, a mark on the character before, a joiner, white space, or a sign by itself."""
+    """A letter, a digit, a mark on the character before, a joiner, white space, a separator or a sign."""
     if character == _JOINER:
         return "j"
     if unicodedata.category(character)[0] == "M" or _ATTACHED.match(character):
         return "m"
     if (character.isalnum() or character == "_") and not _UNSPACED.match(character):
-        return "w"
+        return "d" if character.isdecimal() else "w"
+    if character in _SEPARATORS:
+        return ","
     return " " if character.isspace() else "s"
