@@ -17,6 +17,7 @@ from batchgen.engine.gpu.graphs import GraphBudget, Graphs
 from batchgen.engine.kernels.faults import AVOID_GRAPHS, AVOID_KERNELS, raise_if_lost
 from batchgen.engine.kernels.triton.kernels import TritonKernels
 from batchgen.engine.kernels.triton.staging import Arrays, planned_batch, upload
+from batchgen.engine.models.followers import Followers
 from batchgen.engine.models.sharded import ShardedModel
 from batchgen.engine.sampler import Chosen
 from batchgen.engine.sequence import Choice
@@ -59,10 +60,12 @@ class Launcher:
             self.graphs = Graphs(self._forward, kernels.device, graph_rows, kernels.wanted_tiles, budget)
 
     def __call__(self, batch: Batch, choices: Sequence[Choice]) -> Pending:
-        """Returns without waiting for the GPU."""
+        """Returns without waiting for the GPU. The result does not keep the launcher, and so its cache."""
         device, choosing = self._kernels.device, Choosing(choices)
         on_device = torch.cuda.device(device.index if device.type == "cuda" else -1)
-        with self._guarded(), torch.inference_mode(), on_device:
+        remedy = AVOID_GRAPHS if self.graphs and self.graphs.captured else AVOID_KERNELS
+        guarded = partial(_guarded, device, self._followers, remedy)
+        with guarded(), torch.inference_mode(), on_device:
             hidden, uploaded = self._pass(batch, choosing.arrays())
             results = _download(choosing.launch(self._logits, hidden, uploaded))
         if self.graphs and self.graphs.problem:
@@ -70,7 +73,7 @@ class Launcher:
             self.graphs = None
 
         def wait() -> list[Chosen]:
-            with self._guarded():
+            with guarded():
                 arrived = results()
             return choosing.read(arrived.numpy())
 
@@ -88,16 +91,16 @@ class Launcher:
         uploaded = upload(arrays, kernels.device)
         return self._forward(planned_batch(batch, uploaded, plan.num_parts)), uploaded
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
+
+@contextmanager
+def _guarded(device: torch.device, followers: Followers | None, remedy: str) -> Iterator[None]:
+    with followers.awaited() if followers else nullcontext():
         try:
-            with self._followers.awaited() if self._followers else nullcontext():
-                yield
+            yield
         except BatchgenError:
             raise
         except Exception:
-            has_graphs = self.graphs and self.graphs.captured
-            raise_if_lost(self._kernels.device, "a step", AVOID_GRAPHS if has_graphs else AVOID_KERNELS)
+            raise_if_lost(device, "a step", remedy)
             raise
 
 

@@ -112,6 +112,6 @@ def _first_problem(
 
 def _try(model: BuiltModel) -> float:
     """Compiles the model's own variants of the kernels, and shows them its widths."""
-    engine = triton_engine(model, PagePool(2), Limits(16, 1), None, 1, graphs=False)
+    engine = triton_engine(model, PagePool(2), Limits(16, 1, num_states=1), None, 1, graphs=False)
     list(engine.generate([Request([0, 1], AnyToken(model.config.vocab_size), max_tokens=1)]))
     return 0.0

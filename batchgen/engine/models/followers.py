@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, NoReturn
 
-from batchgen.engine.kernels.faults import summary_of
+from batchgen.engine.kernels.faults import DeviceLost, summary_of
 from batchgen.errors import BatchgenError
 
 # In seconds. They are counted in the watcher's ticks, so that time spent suspended does not count.
@@ -97,6 +97,8 @@ class Followers:
         self._waits.append(began := self._clock)
         try:
             yield
+        except DeviceLost as lost:
+            self._give_up(lost)
         finally:
             self._waits.remove(began)
         self.raise_problem()
@@ -108,12 +110,7 @@ class Followers:
             with self.awaited():
                 yield
         except BaseException as error:
-            if isinstance(error, Exception):
-                self._over.wait(_LAST_WORDS)  # the leader's error may be only the echo of a follower's
-            self.dismiss(f"shard 0: {_described(error)}")
-            if isinstance(error, Exception) and not isinstance(error, BatchgenError):
-                self.raise_problem(error)
-            raise
+            self._give_up(error)
 
     def dismiss(self, problem: str = "it was dismissed") -> None:
         self.problem = self.problem or problem
@@ -126,6 +123,15 @@ class Followers:
     def raise_problem(self, cause: Exception | None = None) -> None:
         if self.problem:
             raise BatchgenError(f"a shard of the model failed: {self.problem}") from cause
+
+    def _give_up(self, error: BaseException) -> NoReturn:
+        """The leader's error may only echo a follower's: even its GPU can fail on a dead peer's memory."""
+        if isinstance(error, Exception):
+            self._over.wait(_LAST_WORDS)
+        self.dismiss(own := f"shard 0: {_described(error)}")
+        if isinstance(error, Exception) and (self.problem != own or not isinstance(error, BatchgenError)):
+            self.raise_problem(error)
+        raise error
 
     def _watch(self) -> None:
         while not self._over.wait(_TICK):

@@ -16,7 +16,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -125,7 +124,7 @@ class ShardedModel:
     def forward(self, batch: Batch, cache: ShardedCache) -> Tensor:
         """`batch` is on the host. On a GPU the result is good only once it is `followers.awaited`."""
         with self._lock, self.followers.in_step():
-            arrays = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in vars(batch).items()}
+            arrays = {name: x.numpy() for name, x in vars(batch).items()}
             self.followers.send((arrays, cache.key, [each.key for each in self._caches]))
             return _step(self._own, batch, cache.own)
 
@@ -148,9 +147,9 @@ def hold_shard(leader: Leader) -> None:
             arrays, key, live = leader.receive(partial(raise_if_lost, kernels.device, "a step"))
             caches = {each: caches[each] for each in live if each in caches}
             if key not in caches:
+                torch.cuda.empty_cache()  # else small new tensors would each pin a block of the last cache
                 caches[key] = decoder.new_cache(*key[1:])
-            fields = {name: torch.tensor(x) if isinstance(x, np.ndarray) else x for name, x in arrays.items()}
-            _step(decoder, Batch(**fields), caches[key])
+            _step(decoder, Batch(**{name: torch.tensor(x) for name, x in arrays.items()}), caches[key])
 
 
 def _step(decoder: Decoder, batch: Batch, cache: DecoderCache) -> Tensor:

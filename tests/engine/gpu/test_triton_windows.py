@@ -1,6 +1,8 @@
 """The Triton kernels and their graphs, where layers with a window have pages of their own."""
 
+import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.support.guides import FreeGuide
+from tests.support.models import write_model
 
 
 @pytest.mark.slow
@@ -44,3 +47,15 @@ def test_tokens_and_their_probabilities_are_the_references(tmp_path, device):
     expected = decisions(ReferenceKernels(dtype, device))
     assert tokens == expected[0] and engine.launch.graphs.captured
     assert probabilities == pytest.approx(expected[1], rel=1e-4 if dtype == torch.float32 else 0.05)
+
+
+def test_the_old_cache_is_gone_before_the_divided_one_is_made(tmp_path, device):
+    """The division follows a step that has just landed, and a GPU has no room for both."""
+    folder = write_model(tmp_path, num_hidden_layers=1, num_key_value_heads=1)
+    model = build_model(find_model(ModelSpec(name=folder), folder).source, TritonKernels(torch.half, device))
+    engine = triton_engine(model, PagePool(2), Limits(16, 1), None, 1, graphs=False)
+    engine.balance = SimpleNamespace(window=16, review=lambda _, finished: finished and Division(3, 2))
+    old, left = weakref.ref(engine.cache), []
+    model.new_cache = lambda *_: left.append(old())
+    list(engine.generate([Request([3], FreeGuide(400), 1)]))
+    assert left == [None]

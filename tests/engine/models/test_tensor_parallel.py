@@ -10,6 +10,7 @@ import torch
 
 from batchgen.answering import engines
 from batchgen.answering.local import LocalAnswerer
+from batchgen.engine.kernels.faults import DeviceLost
 from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import sample_batch
 from batchgen.engine.loader import load_model
@@ -101,6 +102,20 @@ def test_a_followers_own_error_is_the_one_reported(tiny_model):
     cache = replace(cache, key=(0, 2**45, 0))  # the follower cannot allocate its part
     with pytest.raises(BatchgenError, match="shard 1: RuntimeError: .*lower `engine.kv_cache`"):
         model.forward(sample_batch([([0], 0, 3)]), cache)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "blamed"), [(None, "^the GPU failed"), ("shard 1: died", "shard 1: died")]
+)
+def test_a_leader_that_loses_its_gpu_ends_the_sums_and_names_the_first_failure(monkeypatch, earlier, blamed):
+    monkeypatch.setattr(followers, "_LAST_WORDS", 0)
+    aborted = threading.Event()
+    group = followers.Followers(aborted.set)
+    with pytest.raises(BatchgenError, match=blamed), group.awaited():
+        if earlier:
+            group.dismiss(earlier)
+        raise DeviceLost("the GPU failed")
+    assert aborted.wait(60)
 
 
 @pytest.mark.parametrize(("family", "size", "message"), [("qwen3", 3, "2 at most"), ("gpt2", 2, "fused")])
