@@ -21,3 +21,22 @@ def no_overflow_conditions():
     from triton.runtime.interpreter import interpreter_builder as builder
 
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def language_patched_once():
+    """At each call within a kernel, the interpreter patches all of Triton's language again.
+
+    A launch patches whatever the last one restored, and the patches of an inner call are never undone.
+    """
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patching, modules = InterpretedFunction.__call__, set()
+
+    def call(self, *arguments, **named):
+        if self.fn.__module__ in modules:
+            return self.rewrite()(*arguments, **named)
+        modules.add(self.fn.__module__)
+        return patching(self, *arguments, **named)
+
+    InterpretedFunction.__call__ = call
