@@ -27,6 +27,7 @@ from batchgen.engine.models.interface import BuiltModel
 from batchgen.engine.pages import pages_for
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.job.sections import ModelSpec
+from batchgen.model.checkpoint import TOKENIZER_FILES
 from batchgen.model.language_model import LanguageModel, find_model
 from benchmarks.models import pinned
 
@@ -39,6 +40,12 @@ def find(name: str) -> LanguageModel:
     return find_model(ModelSpec.model_validate(pinned(name)), Path())
 
 
+def copy_texts(model: LanguageModel, folder: Path) -> None:
+    folder.mkdir()
+    for name in filter(model.checkpoint.has, ("config.json", *TOKENIZER_FILES)):
+        shutil.copyfile(model.checkpoint.folder / name, folder / name)
+
+
 def write_rounded(model: LanguageModel, group: int, folder: Path) -> None:
     tensors = {name: x for file in model.source.fetch_weights() for name, x in load_file(file).items()}
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
@@ -48,10 +55,8 @@ def write_rounded(model: LanguageModel, group: int, folder: Path) -> None:
         values = groups.div_(scales).round_().clamp_(-8, 7).add_(8).to(torch.uint8).flatten(1)
         tensors[f"{name}_packed"] = (values[:, ::2] | values[:, 1::2] << 4).view(torch.int32)
         tensors[f"{name}_scale"], tensors[f"{name}_shape"] = scales[..., 0], torch.tensor(weight.shape)
-    folder.mkdir()
+    copy_texts(model, folder)
     save_file(tensors, folder / "model.safetensors")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(model.checkpoint.folder / name, folder / name)
     settings = {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
