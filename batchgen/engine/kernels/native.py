@@ -129,12 +129,12 @@ class NativeAttention:
             epsilon=heads.norm.epsilon if heads.norm else 0.0,
         )
         dtypes = (torch.int8, kernels.dtype) if kernels.cached == torch.int8 else (kernels.cached,)
-        self._library, self._symbol = kernels.library, ("attention", *dtypes)
-        self._attend = self._library.function(*self._symbol)
+        self._library, self._dtypes = kernels.library, dtypes
+        self._attend = self._library.function("attention", *dtypes)
 
     @property
     def kernel(self) -> int:
-        return self._library.pointer(*self._symbol)
+        return self._library.pointer("attention", *self._dtypes)
 
     def __call__(self, qkv: Tensor, rotation: Tensor | None, batch: Batch, queries: Tensor) -> Tensor:
         batch = batch.for_layer(self.heads.window)
