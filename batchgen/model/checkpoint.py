@@ -34,7 +34,11 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 WEIGHTS_INDEX = "model.safetensors.index.json"
 QUANTIZATION_CONFIG = "hf_quant_config.json"  # where ModelOpt says what config.json may not
 SMALL_FILES = ("config.json", "generation_config.json", WEIGHTS_INDEX, ADAPTER_CONFIG, *TOKENIZER_FILES)
-_MODEL_FILES = (*SMALL_FILES, QUANTIZATION_CONFIG, *OLDER_TOKENIZER_FILES, *CODE_FILES, "*.safetensors")
+PICTURE_FILES = ("preprocessor_config.json", "processor_config.json")
+_MODEL_FILES = (
+    *(*SMALL_FILES, QUANTIZATION_CONFIG, *OLDER_TOKENIZER_FILES, *PICTURE_FILES),
+    *(*CODE_FILES, "*.safetensors"),
+)
 HUB_CHECK_SECONDS = 1.5
 HUB_WAITS = (1.0, 3.0, 9.0)
 _HUB_IS_BUSY = (429, 500, 502, 503, 504)
