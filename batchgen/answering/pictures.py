@@ -41,8 +41,11 @@ def placed(engine: "Engine", prompt: Prompt, tokens: Sequence[int]) -> Sequence[
     if not (pictures := question.pictures(prompt.text)):
         return tokens
     engine.keep_cache()
-    model, table = local(question.model), engine.cache.pictures
-    own = [table.place((model.tiling.identity, each), partial(_pixels, question, each)) for each in pictures]
+    model, table, forget = local(question.model), engine.cache.pictures, engine.scheduler.pool.forget
+    own = [
+        table.place((model.tiling.identity, each), partial(_pixels, question, each), forget)
+        for each in pictures
+    ]
     ids = (
         token
         for picture, each in zip(pictures, own, strict=True)

@@ -4,9 +4,8 @@ Pages are found by their tokens, so prompts share a picture's pages exactly when
 and the scheduler need not know of pictures at all.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from itertools import count
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -17,7 +16,6 @@ from batchgen.errors import BadPicture, JobError
 
 FIRST_PICTURE_TOKEN = 1 << 24
 MOST_PICTURE_TOKENS = 1 << 15  # of one picture
-# A slot is used again only after all the others, by which time the pages of its last picture are long gone.
 _SLOTS = (2**31 - FIRST_PICTURE_TOKEN) // MOST_PICTURE_TOKENS
 _REMEMBERED = 1024  # pictures that no request shows, but whose pages may still be in the cache
 
@@ -41,18 +39,18 @@ class PictureTokens:
         self._by_slot = WeakValueDictionary[int, PlacedPicture]()
         self._by_name = WeakValueDictionary[Hashable, PlacedPicture]()
         self._recent = LRUCache[Hashable, PlacedPicture](_REMEMBERED)
-        self._turns = count()
+        self._unused: Iterator[int] = iter(range(_SLOTS))  # no page has their ids
 
     def __bool__(self) -> bool:
         return bool(self._by_slot)
 
-    def place(self, name: Hashable, pixels: Callable[[], Pixels]) -> PlacedPicture:
-        """Equal names mean equal pixels."""
+    def place(
+        self, name: Hashable, pixels: Callable[[], Pixels], forget: Callable[[], None]
+    ) -> PlacedPicture:
+        """Equal names mean equal pixels. `forget` drops the cache's idle pages."""
         placed = self._by_name.get(name)
         if placed is None or placed.problem:
-            slots = (next(self._turns) % _SLOTS for _ in range(_SLOTS))
-            if (slot := next((each for each in slots if each not in self._by_slot), None)) is None:
-                raise JobError(f"The engine holds {_SLOTS:,} pictures at most. Lower `engine.max_sequences`.")
+            slot = self._next_slot(forget)
             placed = PlacedPicture(name, FIRST_PICTURE_TOKEN + slot * MOST_PICTURE_TOKENS, pixels)
             self._by_slot[slot] = self._by_name[name] = placed
         self._recent[name], placed.pixels = placed, pixels
@@ -60,3 +58,12 @@ class PictureTokens:
 
     def find(self, token: int) -> PlacedPicture:
         return self._by_slot[(token - FIRST_PICTURE_TOKEN) // MOST_PICTURE_TOKENS]
+
+    def _next_slot(self, forget: Callable[[], None]) -> int:
+        if (slot := next(self._unused, None)) is not None:
+            return slot
+        if not (free := [each for each in range(_SLOTS) if each not in self._by_slot]):
+            raise JobError(f"The engine holds {_SLOTS:,} pictures at most. Lower `engine.max_sequences`.")
+        forget()  # or the next picture with the same ids would find the pages of the last
+        self._unused = iter(free)
+        return next(self._unused)

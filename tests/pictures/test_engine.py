@@ -1,7 +1,5 @@
 """Pictures on batchgen's own engine, against transformers."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -141,24 +139,47 @@ def test_int8_leaves_the_tower_exact(project, seeing_model):
         with inspect_workspace(job) as work:
             engine = Engines()(work.state.model, job.model.precision, job.engine, Demand.unplanned(64))
         pixels = np.random.default_rng(0).random((1, 3, 32, 32), np.float32)
-        first = engine.cache.pictures.place("one", lambda: pixels).first_token
+        first = engine.cache.pictures.place("one", lambda: pixels, list).first_token
         return engine.cache.pictures.embed(first + torch.arange(4), torch.zeros(1, 64), torch.float32)
 
     assert (exact := embedded()).any() and torch.equal(embedded(quantize="int8"), exact)
 
 
-def test_ids_are_kept_while_in_use_and_are_not_soon_given_again(monkeypatch):
+def test_ids_are_kept_while_in_use_and_are_given_again_only_after_their_pages_are_dropped(monkeypatch):
     monkeypatch.setattr(picture_tokens, "_REMEMBERED", 2)
     monkeypatch.setattr(picture_tokens, "_SLOTS", 8)
-    table = PictureTokens()
-    held = table.place("held", list)
-    firsts = [table.place(number, list).first_token for number in range(21)]
-    gc.collect()
-    assert len(set(firsts[:7])) == 7 and firsts == firsts[:7] * 3 and held.first_token not in firsts
-    assert table.place("held", list) is held is table.find(held.first_token + 5)
-    assert table.place(20, list).first_token == firsts[20]
+    table, with_pages, latest = PictureTokens(), set(), []
+
+    def forget():
+        with_pages.intersection_update(latest[-2:])
+
+    held = table.place("held", list, forget)
+    for number in range(30):
+        latest.append(first := table.place(number, list, forget).first_token)
+        assert first not in with_pages and first != held.first_token
+        with_pages.add(first)
+    assert table.place(29, list, forget).first_token == latest[-1]
+    assert table.place("held", list, forget) is held is table.find(held.first_token + 5)
     with pytest.raises(KeyError):
-        table.find(firsts[18])
+        table.find(latest[-2])
+
+
+def test_a_picture_finds_no_pages_of_the_last_one_that_had_its_ids(project, monkeypatch):
+    monkeypatch.setattr(picture_tokens, "_REMEMBERED", 1)
+    monkeypatch.setattr(picture_tokens, "_SLOTS", 3)
+    with inspect_workspace(job := load_job(project.rows(photo=photos(1)).file)) as work:
+        [prompter], model = work.prompters, work.state.model
+        engine = Engines()(model, job.model.precision, job.engine, Demand.unplanned(1024))
+        engine.scheduler.pool.max_idle = engine.scheduler.pool.num_pages
+
+        def shared(photo):
+            prompt = Prompt(b"", prompter.question, prompter.prompt({"photo": photo}).text)
+            tokens = placed(engine, prompt, prompter.question.compiled.encoder.encode([prompt.text])[0])
+            [done] = engine.generate([Request(tokens, AnyToken(256), 1)])
+            return done.num_shared - next(n for n, token in enumerate(tokens) if token >= FIRST_PICTURE_TOKEN)
+
+        cells = photos(7)
+        assert max(map(shared, cells)) == 0 < shared(cells[-1])
 
 
 @pytest.mark.slow
