@@ -57,7 +57,7 @@ class Tiling:
     @cached_property
     def _settings(self) -> Mapping[str, Any]:
         checkpoint = self._checkpoint
-        if not checkpoint.has(_SETTINGS) and not checkpoint.has(_PROCESSOR):
+        if not checkpoint.has(_SETTINGS):
             checkpoint.fetch([_SETTINGS, _PROCESSOR])
         given = checkpoint.json(_PROCESSOR).get("image_processor") or checkpoint.json(_SETTINGS)
         if not given:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from batchgen.prompts.chat import Layout, Message
-from batchgen.prompts.tokenizer import Tokenizing
+from batchgen.prompts.tokenizer import Tokenizing, as_plain_text
 
 _SLOT = "\ufdd2"
 _PROBES = ("a", " \n Two  lines\n\n<b>é</b> & {{ 1 }} \n", "", "\nx")
@@ -71,8 +71,9 @@ class TurnEncoder:
         return encoded if self.shared else [self._led(ids) for ids in encoded]
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
-        turns = _messages(self._tokenizer, [("user", text), ("assistant", answer), ("user", reply)])
-        return self._led(self._tokenizer.encode([self._layout([*self._preamble, *turns])])[0])
+        turns = [("user", text), ("assistant", as_plain_text(answer)), ("user", reply)]
+        whole = self._layout([*self._preamble, *_messages(self._tokenizer, turns)])
+        return self._led(self._tokenizer.encode([whole])[0])
 
     def most_tokens(self, text: str) -> int:
         return len(self.shared) + len(self._leading) + self._frame_bytes + _most_tokens(text)
@@ -105,7 +106,8 @@ class ConversationEncoder:
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
         turns = json.loads(text)
         begun = turns.pop()[1] if turns[-1][0] == "assistant" else ""  # the answer went on from there
-        return self.encode([json.dumps([*turns, ("assistant", begun + answer), ("user", reply)])])[0]
+        turns += [("assistant", begun + as_plain_text(answer)), ("user", reply)]
+        return self.encode([json.dumps(turns)])[0]
 
     def most_tokens(self, text: str) -> int:
         return len(self._leading) + _most_tokens(self._frame(text))

@@ -26,6 +26,7 @@ from batchgen.prompts.cells import to_text
 log = logging.getLogger(__name__)
 
 _UNREADABLE = (TypeError, ValueError, OverflowError, pa.ArrowException)
+_DAMAGED = b"\0"  # no picture, so a row that shows it fails alone
 _ADVICE = "Pass a pyarrow table, a pandas or Polars frame, a DuckDB relation, or a dict of lists."
 
 
@@ -139,16 +140,22 @@ def _column(name: str, values: Any) -> pa.Array | pa.ChunkedArray:
 
 
 def _holds_files(cells: Iterable[Any]) -> bool:
-    first = next((cell for cell in cells if cell is not None and not isinstance(cell, float)), None)
+    items = (item for cell in cells for item in (cell[:1] if isinstance(cell, list | tuple) else [cell]))
+    first = next((item for item in items if item is not None and not isinstance(item, float)), None)
     return isinstance(first, PathLike) or _is(first, "PIL.Image", "Image")
 
 
 def _as_file(cell: Any) -> Any:
     """A path as text, and one of Pillow's pictures as the bytes of a file that loses nothing."""
+    if isinstance(cell, list | tuple):
+        return list(map(_as_file, cell))
     if not _is(cell, "PIL.Image", "Image"):
         return fspath(cell) if isinstance(cell, PathLike) else cell
-    file, upright = io.BytesIO(), import_module("PIL.ImageOps").exif_transpose(cell)
-    upright.save(file, "PNG" if cell.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF")
+    try:
+        file, upright = io.BytesIO(), import_module("PIL.ImageOps").exif_transpose(cell)
+        upright.save(file, "PNG" if cell.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "TIFF")
+    except (OSError, SyntaxError, ValueError):  # Pillow reads a file only when its pixels are wanted
+        return _DAMAGED
     return file.getvalue()
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,9 +87,8 @@ class PictureReader:
 
     def _find(self, name: str) -> Path:
         """What lies outside the folders gets the same error whether or not it exists."""
-        places = dict.fromkeys(Path(os.path.realpath(folder / name)) for folder in self._folders)
-        allowed = [place for place in places if any(map(place.is_relative_to, self._folders))]
-        found = list(filter(os.path.exists, allowed))
+        places = [folder / name for folder in self._folders]
+        found = list(filter(self._is_allowed, dict.fromkeys(_existing(places))))
         if len(found) > 1:
             raise BadPicture(f"may be {found[0]} or {found[1]}. Remove one, or give the whole path")
         if found:
@@ -96,9 +96,12 @@ class PictureReader:
         if "\\" in name:  # as Windows writes a path
             return self._find(name.replace("\\", "/"))
         folders = " or ".join(map(str, self._folders))
-        if len(allowed) < len(places):
+        if not all(self._is_allowed(Path(os.path.realpath(place))) for place in places):
             raise BadPicture(f"leads outside {folders}, and pictures are read only from there")
         raise BadPicture(f"is not found under {folders}")
+
+    def _is_allowed(self, place: Path) -> bool:
+        return any(map(place.is_relative_to, self._folders))
 
     def _page_sizes(self, digest: str, data: bytes) -> dict[int, tuple[int, int]]:
         from batchgen.prompts.picture_files import page_sizes
@@ -107,6 +110,13 @@ class PictureReader:
             if digest not in self._sizes:
                 self._sizes[digest] = page_sizes(data)
             return self._sizes[digest]
+
+
+def _existing(places: Sequence[Path]) -> Iterator[Path]:
+    """Unless it is strict, `realpath` gives up at a loop of links, and leaves later links in the path."""
+    for place in places:
+        with suppress(OSError):
+            yield Path(os.path.realpath(place, strict=True))
 
 
 def checked_size(size: object) -> int:

@@ -88,7 +88,7 @@ class PictureEncoder:
     encode_own = encode
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
-        return self._whole.encode_with(self._turns(text), answer.replace(BROKEN, ""), reply)
+        return self._whole.encode_with(self._turns(text), answer, reply)
 
     def most_tokens(self, text: str) -> int:
         return len(self.encode([text])[0])

@@ -14,12 +14,14 @@ from batchgen.errors import BadPicture
 from batchgen.prompts.pictures import Picture
 
 MOST_PIXELS = 80_000_000
+MOST_EDGE = 1_000_000  # scaling takes 48 bytes for each pixel of an edge
 MOST_PAGES = 100
 # Pillow knows dozens more, some of which start other programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 _NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF"
 _OTHERS = {b"%PDF": "a PDF", b"ftyphei": "HEIC", b"ftypmif1": "HEIF", b"<svg": "SVG", b"<html": "a web page"}
+_METADATA = {"exif", "xmp", "Raw profile type exif"}  # the last as ImageMagick puts it into a PNG file
 _QUARTER_TURNS = (5, 6, 7, 8)
 _JPEG_QUALITY = 92
 _quiet = threading.Lock()  # the filters of warnings belong to the whole process
@@ -57,7 +59,7 @@ def for_sending(data: bytes, picture: Picture) -> tuple[str, bytes]:
         shown = _decoded(image, picture)
         if picture.size and max(shown.size) > picture.size:
             shown.thumbnail((picture.size, picture.size), Image.Resampling.LANCZOS)
-        elif is_plain and not (image.has_transparency_data or image.info.keys() & {"exif", "xmp"}):
+        elif is_plain and not (image.has_transparency_data or image.info.keys() & _METADATA):
             return str(own_type), data
         is_photo, file = image.format in ("JPEG", "MPO", "WEBP", "AVIF"), io.BytesIO()
         shown.info.clear()
@@ -86,6 +88,8 @@ def _opened(data: bytes) -> Iterator[ImageFile.ImageFile]:
 def _checked(image: Image.Image) -> Image.Image:
     if image.width * image.height > MOST_PIXELS:
         raise BadPicture(f"has {image.width:,} x {image.height:,} pixels, and the limit is {MOST_PIXELS:,}")
+    if max(image.size) > MOST_EDGE:
+        raise BadPicture(f"has {image.width:,} x {image.height:,} pixels, and an edge may have {MOST_EDGE:,}")
     return image
 
 

@@ -9,6 +9,7 @@ import zlib
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 from batchgen.errors import BadPicture
 from batchgen.prompts import shelves
@@ -66,6 +67,13 @@ def test_a_photo_is_turned_upright(format):
         exif[ExifTags.Base.Orientation] = orientation
         data = saved(UPRIGHT.transpose(turn), format, exif=exif)
         assert_shows(data, UPRIGHT, 0 if format in ("PNG", "TIFF") else 12)
+
+
+def test_so_is_a_png_with_exif_data_as_imagemagick_writes_it():
+    exif, notes = Image.Exif(), PngInfo()
+    exif[ExifTags.Base.Orientation] = 6
+    notes.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n")
+    assert_shows(saved(UPRIGHT.transpose(STORED[6]), pnginfo=notes), UPRIGHT)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
@@ -136,6 +144,7 @@ def test_every_form_of_a_cell_gives_the_same_picture(tmp_path):
         (saved(UPRIGHT, "PCX"), "or is not JPEG"),
         (b"<svg>\n</svg>", "is text, and neither a path nor"),
         (claiming(10_000, 10_000), "has 10,000 x 10,000 pixels, and the limit is 80,000,000"),
+        (claiming(70_000_000, 1), "has 70,000,000 x 1 pixels, and an edge may have 1,000,000"),
         (claiming(60_000, 60_000), "far more than 80,000,000 pixels"),
         (saved(UPRIGHT, "TIFF", save_all=True, append_images=[noise(0, 1, 1)] * 100), "more than 100 pages"),
         (b"", "is empty"),
@@ -177,6 +186,15 @@ def test_no_path_leads_out_of_the_folders(tmp_path):
         with pytest.raises(BadPicture, match="leads outside"):
             read({"bytes": None, "path": path}, inside)
     assert read("link.png", inside, beside) == read("a.png", inside / "folder") == read(PNG)
+
+
+def test_a_loop_of_links_hides_no_link_that_leads_out(tmp_path):
+    (inside := tmp_path / "job").mkdir()
+    (tmp_path / "a.png").write_bytes(PNG)
+    (inside / "link.png").symlink_to(tmp_path / "a.png")
+    (inside / "loop").symlink_to("loop")
+    with pytest.raises(BadPicture, match="is not found|leads outside"):
+        read("loop/../link.png", inside)
 
 
 def test_a_name_that_both_folders_have_is_not_guessed(tmp_path):

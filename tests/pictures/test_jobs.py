@@ -1,6 +1,7 @@
 """`image()` in each place where a job can run."""
 
 import base64
+import io
 import json
 import re
 import shutil
@@ -10,10 +11,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import batchgen
+from batchgen.engine.pictures import FIRST_PICTURE_TOKEN
 from batchgen.errors import JobError
 from batchgen.job.file import load_job
+from batchgen.pipeline.workspace import inspect_workspace
 from batchgen.prompts import shelves
 from batchgen.prompts.pictures import Picture
 from batchgen.tools.preview import preview
@@ -82,6 +86,9 @@ def test_generate_takes_pillows_pictures_and_paths(project, answers, monkeypatch
     frame = pd.DataFrame({"photo": [None, noise(0), noise(1).convert("CMYK")]})
     assert batchgen.generate(frame, **keys)["result"].to_pylist() == [None, *answers[:2]]
     assert batchgen.generate({"photo": [file]}, **keys)["result"].to_pylist() == answers[1:2]
+    lists = {"photo": [[], [noise(0)], [file], [Image.open(io.BytesIO(cut_short()))]]}
+    _, *found, broken = batchgen.generate(lists, max_error_rate=1, **keys).to_pylist()
+    assert [row["result"] for row in found] == answers[:2] and "is damaged" in broken["_error"]
 
 
 def test_in_sql_a_picture_is_held_only_during_its_call(project, answers, monkeypatch):
@@ -172,6 +179,16 @@ def test_text_that_looks_like_a_picture_stays_text(project):
         project.job(model=server.model()).run(None)
     contents = [body["messages"][0]["content"] for body in server.bodies]
     assert [[part["type"] for part in each] for each in contents] == [["text", "image_url", "text"]] * 3
+
+
+@pytest.mark.parametrize("prompt", ["{{ text }}", "{{ image(photo) }}{{ text }}"])
+def test_a_rejected_answer_that_looks_like_a_picture_stays_text(project, prompt):
+    """A quote may have anything that its cell has."""
+    job = load_job(project.job(prompt=prompt).rows(["a"], photo=PHOTOS[:1]).file)
+    with inspect_workspace(job) as work:
+        encoder = work.prompters[0].question.compiled.encoder
+    tokens = encoder.encode_with("a", Picture("0" * 32, 0, 48, 40).marker, "No.")
+    assert max(tokens) < FIRST_PICTURE_TOKEN
 
 
 def test_a_long_row_loses_text_and_never_a_part_of_its_picture(project):
