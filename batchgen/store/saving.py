@@ -48,7 +48,7 @@ class Saver:
             self._wait()
         if is_due:
             self._saves += 1
-            self._handed, self._held, self._saved_at = self._held, [], time.monotonic()
+            self._handed, self._held, self._saved_at = self._handed + self._held, [], time.monotonic()
             self._saving = self._thread.submit(self._save, self._handed, self._saves % _COMPACT_EVERY == 0)
 
     def _wait(self) -> None:
