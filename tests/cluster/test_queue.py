@@ -9,7 +9,9 @@ from batchgen.cluster import queue as queue_module
 from batchgen.cluster.queue import WorkQueue
 from tests.cluster.support import documents
 
-QUESTION = SimpleNamespace(max_tokens=16, spec=SimpleNamespace(thinking=0))
+QUESTION = SimpleNamespace(
+    max_tokens=16, spec=SimpleNamespace(thinking=0), preamble=SimpleNamespace(pictures=False)
+)
 
 
 def prompts(texts):
