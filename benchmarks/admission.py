@@ -38,6 +38,7 @@ SHAPES: dict[str, tuple[int, Callable[[random.Random, float], float]]] = {
     "two kinds": (1024, lambda rng, at: rng.gauss(800, 80) if rng.random() < 0.3 else rng.gauss(60, 15)),
     "growing": (1024, lambda rng, at: rng.uniform(0.5, 1.5) * (100 + 400 * at)),
     "shrinking": (1024, lambda rng, at: rng.uniform(0.5, 1.5) * (500 - 400 * at)),
+    "thousands": (4096, lambda rng, at: rng.uniform(1000, 3000)),
     "far below the budget": (4096, lambda rng, at: rng.uniform(20, 120)),
 }
 

@@ -69,13 +69,13 @@ class Forecast:
         self._survival, self._page_steps = lengths.survival(rows[0], budget), lengths.page_steps()
         self._horizons = _HORIZONS[: _HORIZONS.searchsorted(pages_for(budget), "right")]
         self._mean, self._variance = self._need(rows)
-        self._num_new = int((rows[0] < PAGE_SIZE).sum())
+        self._ages, self._num_added = rows[0], 0  # of those added, the ones that are just beginning
 
     def add(self, sequence: Sequence, num_borrowed: int) -> None:
         """One more, which has no pages yet but those that it shares."""
         mean, variance = self._need(np.array(_describe(sequence, num_borrowed))[:, None])
         self._mean, self._variance = self._mean + mean, self._variance + variance
-        self._num_new += sequence.num_output < PAGE_SIZE
+        self._num_added += sequence.num_output < PAGE_SIZE
 
     @property
     def peak(self) -> int:
@@ -86,8 +86,10 @@ class Forecast:
 
         They would reach their peaks together, and the cache would be full only then.
         """
-        is_many = (self._num_new + 0.5) * self._page_steps > PAGE_SIZE * num_pages
-        return is_many and num_used + self.peak > UNPACED_SHARE * num_pages
+        gap = self._page_steps / num_pages  # between two beginnings, at the pace that just fills it
+        lately = max(PAGE_SIZE, gap)
+        is_many = (np.count_nonzero(self._ages < lately) + self._num_added + 0.5) * gap > lately
+        return bool(is_many) and num_used + self.peak > UNPACED_SHARE * num_pages
 
     def _need(self, rows: Ints) -> tuple[Floats, Floats]:
         length, budget, held, size = rows[:, :, None]

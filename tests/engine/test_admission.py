@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from batchgen.engine.admission import Lengths
-from batchgen.engine.pages import PagePool
+from batchgen.engine.pages import PagePool, pages_for
 from batchgen.engine.request import AnyToken, Request
 from batchgen.engine.scheduler import Limits, Scheduler
 from batchgen.engine.sequence import Sequence
@@ -44,6 +44,13 @@ def test_long_answers_in_a_small_cache_are_seldom_computed_again(seed):
     again, steps = run(Scheduler, lengths, budget, pages)
     again_before, steps_before = run(WhatFitsNow, lengths, budget, pages)
     assert again < 0.05 < again_before and steps < 1.25 * steps_before
+
+
+def test_answers_so_long_that_one_begins_only_now_and_then_still_fill_the_cache():
+    rows, length, pages = 48, 400, 100
+    again, steps = run(Scheduler, [length] * rows, length, pages)
+    if_each_were_reserved_whole = rows / (pages // pages_for(20 + length)) * length
+    assert again < 0.05 and steps < 0.75 * if_each_were_reserved_whole
 
 
 def test_a_generous_budget_holds_short_answers_back_only_at_the_start():
