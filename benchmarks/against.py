@@ -1,6 +1,7 @@
-"""Whether this checkout gives the same answers as another, such as a release's, and how fast.
+"""Whether this checkout gives the same answers as another, or as itself without a setting, and how fast.
 
     python -m benchmarks.against --checkout ../release classify.yaml extract.yaml:512
+    python -m benchmarks.against --change model.quantize=int8 classify.yaml
 
 The other checkout needs its kernels built. The two runs take turns of a quarter of a second, and each is
 suspended during the other's. So the machine's drift touches both alike, and a difference of 1% shows.
@@ -23,6 +24,7 @@ from benchmarks.workloads import job_parser
 
 TURN_SECONDS = 0.25
 _POLL_SECONDS = 0.01
+_HERE = Path(__file__).parents[1]
 
 
 class SuspendedRun:
@@ -55,11 +57,13 @@ class SuspendedRun:
             sys.exit(f"{self.process.args} ended with {self.process.returncode}")
 
 
-def compare(other: Path, job: Path, rows: int | None, settings: list[str]) -> dict[str, object]:
+def compare(
+    other: Path, job: Path, rows: int | None, settings: list[str], changes: list[str]
+) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
-        checkouts = {"this": Path(__file__).parents[1], "other": other}
         runs = [
-            SuspendedRun(path, job, rows, settings, Path(folder, name)) for name, path in checkouts.items()
+            SuspendedRun(_HERE, job, rows, [*settings, *changes], Path(folder, "this")),
+            SuspendedRun(other, job, rows, settings, Path(folder, "other")),
         ]
         try:
             while left := [run for run in runs if run.process.poll() is None]:
@@ -81,10 +85,13 @@ def compare(other: Path, job: Path, rows: int | None, settings: list[str]) -> di
 
 def main() -> None:
     parser = job_parser(__doc__)
-    parser.add_argument("--checkout", type=Path, required=True)
+    parser.add_argument("--checkout", type=Path, default=_HERE)
+    parser.add_argument(
+        "--change", action="append", default=[], metavar="KEY=VALUE", help="for this one alone"
+    )
     arguments = parser.parse_args()
     for job, rows in arguments.jobs:
-        print(json.dumps(compare(arguments.checkout, job, rows, arguments.set)), flush=True)
+        print(json.dumps(compare(arguments.checkout, job, rows, arguments.set, arguments.change)), flush=True)
 
 
 if __name__ == "__main__":
