@@ -10,10 +10,10 @@ import numpy as np
 from batchgen.engine.models.config import VisionConfig
 from batchgen.engine.pictures import Pixels
 from batchgen.errors import JobError
-from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.checkpoint import PICTURE_FILES, Checkpoint
 from batchgen.prompts.pictures import Picture
 
-_SETTINGS, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
+_SETTINGS, _PROCESSOR = PICTURE_FILES
 _DECISIVE = ("size", "resample", "do_image_splitting", "image_mean", "image_std", "rescale_factor")
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _MOST_ROWS = 6  # and columns: the tokenizer names no more
@@ -58,7 +58,7 @@ class Tiling:
     def _settings(self) -> Mapping[str, Any]:
         checkpoint = self._checkpoint
         if not checkpoint.has(_SETTINGS):
-            checkpoint.fetch([_SETTINGS, _PROCESSOR])
+            checkpoint.fetch(PICTURE_FILES)
         given = checkpoint.json(_PROCESSOR).get("image_processor") or checkpoint.json(_SETTINGS)
         if not given:
             raise JobError(f"{checkpoint.name} has no {_SETTINGS}. Save the model's processor beside it.")

@@ -71,12 +71,12 @@ def test_the_key_is_the_content_and_not_the_name(project, answers, tmp_path):
 
 
 def test_the_models_tiling_is_part_of_the_key(project, seeing_model, tmp_path):
-    same, other = (shutil.copytree(seeing_model, tmp_path / name) for name in ("same", "other"))
-    (other / "preprocessor_config.json").write_text('{"size": {"longest_edge": 32}}')
     project.rows(photo=PHOTOS[:1]).run(None)
-    for folder, pending in ((same, 0), (other, 1)):
-        project.job(model=project.keys["model"] | {"name": str(folder)})
-        assert batchgen.plan(project.file).pending_prompts == pending
+    copy = shutil.copytree(seeing_model, tmp_path / "copy")
+    project.job(model=project.keys["model"] | {"name": str(copy)})
+    assert batchgen.plan(project.file).pending_prompts == 0
+    (copy / "preprocessor_config.json").write_text('{"size": {"longest_edge": 32}}')
+    assert batchgen.plan(project.file).pending_prompts == 1
 
 
 def test_generate_takes_pillows_pictures_and_paths(project, answers, monkeypatch):
