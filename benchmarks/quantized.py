@@ -57,7 +57,9 @@ def main() -> None:
                 folders = Path(scratch, "own"), Path(scratch, "unpacked")
                 write_both(local(find_model(loaded.model, loaded.base)), scheme, *folders)
                 tables = [run_job(job, rows, [*arguments.set, f"model={x}"], x).table for x in folders]
-            ours, theirs = (accuracy(table) or 0.0 for table in tables)
+            ours, theirs = map(accuracy, tables)
+            if ours is None or theirs is None:
+                raise SystemExit(f"{job} has no `gold_` columns to compare with.")
             missed |= abs(ours - theirs) > MOST_DIFFERENCE
             figures = {"accuracy": round(ours, 4), "unpacked_by_library": round(theirs, 4)}
             about = {"job": job.stem, "rows": len(tables[0]), "weights": scheme}

@@ -1,5 +1,6 @@
 """How much memory and how many cores this process may use, container limits included."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,12 @@ def free_memory(root: Path = ROOT) -> int:
                 reclaimable = sum(int(stat.get(name, 0)) for name in ("inactive_file", "active_file"))
                 free.append(int(limit[0]) - int(usage[0]) + reclaimable)
     return max(0, min(free))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use, until it is asked for it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def core_limit(root: Path = ROOT) -> int | None:

@@ -28,9 +28,11 @@ def test_products_are_those_of_the_matrix_to_half_of_a_level(build, group, reord
     weight, bias, x = random_packed(70, 352, group, reordered), torch.randn(70), whole_numbers(13, 352)
     linear = NativeKernels(build, torch.float32).packed_linear(weight, bias, None)
     in_use, exact = (linear(torch.eye(352)) - bias).T, weight.unpacked()
-    ends = torch.cat([weight.lows, weight.lows + 15 * weight.scales], dim=1)
-    level = (ends.amax(1) - ends.amin(1)) / 255 * (group < 128)
-    assert ((in_use - exact).abs().amax(1) <= (0.5 + 8 / 256) * level + 1e-6).all()
+    errors = (in_use - exact)[:, weight.order if reordered else slice(None)].abs()
+    ends = torch.stack([weight.lows, weight.lows + 15 * weight.scales])
+    for error, own in zip(errors.split(128, 1), ends.split(128 // group, 2), strict=True):
+        level = (own.amax((0, 2)) - own.amin((0, 2))) / 255 * (group < 128)
+        assert (error.amax(1) <= (0.5 + 8 / 256) * level + 1e-6).all()
     assert relative_error(linear(x), x @ in_use.T + bias) < 1e-4
 
 

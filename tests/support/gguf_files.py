@@ -26,8 +26,8 @@ def write_small_gguf(file, change=None):
         return write_gguf(write_model(Path(folder)), file, Type.Q8_0, change)
 
 
-def write_gguf(folder, file, kind, change=None, words="gpt-2"):
-    """`change` is given the writer last."""
+def write_gguf(folder, file, kind, change=None, words="gpt-2", others=None):
+    """`change` is given the writer last. `others` has the modules of another type than `kind`."""
     config = json.loads((folder / "config.json").read_text())
     architecture = ARCHITECTURES[config["model_type"]]
     writer = gguf.GGUFWriter(file, architecture)
@@ -42,7 +42,7 @@ def write_gguf(folder, file, kind, change=None, words="gpt-2"):
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
         if architecture == "gemma3" and name.endswith("norm.weight"):
             tensor = tensor + 1
-        own = kind if tensor.dim() > 1 else Type.F32
+        own = (others or {}).get(name.split(".")[-2], kind) if tensor.dim() > 1 else Type.F32
         writer.add_tensor(
             names.get_name(name, (".weight", ".bias")), gguf.quantize(tensor.numpy(), own), raw_dtype=own
         )

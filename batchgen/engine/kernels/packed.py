@@ -1,7 +1,7 @@
 """A matrix of 4-bit values, in the one layout that every format is brought to."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeGuard
 
@@ -85,10 +85,10 @@ def random_packed(outputs: int, inputs: int, group: int, reordered: bool = False
 
 def stack(parts: Sequence[Tensor | Packed]) -> Tensor | Packed:
     """The rows of them all, which stay packed if all are packed alike."""
-    first, packed = parts[0], [part for part in parts if isinstance(part, Packed)]
-    if isinstance(first, Packed) and sum(_alike(first, part) for part in packed) == len(parts):
+    packed = [part for part in parts if isinstance(part, Packed)]
+    if packed and len(set(map(layout, parts))) == 1:
         words, scales, lows = map(torch.cat, zip(*((x.words, x.scales, x.lows) for x in packed), strict=True))
-        return replace(first, words=words, scales=scales, lows=lows)
+        return replace(packed[0], words=words, scales=scales, lows=lows)
     return torch.cat([plain(part) for part in parts])
 
 
@@ -96,7 +96,8 @@ def plain(weight: Tensor | Packed) -> Tensor:
     return weight.unpacked() if isinstance(weight, Packed) else weight
 
 
-def _alike(first: Packed, second: Packed) -> bool:
-    if first.order is None or second.order is None:
-        return first.group == second.group and first.order is second.order
-    return first.group == second.group and torch.equal(first.order, second.order)
+def layout(weight: Tensor | Packed) -> Hashable:
+    """Equal for matrices that can be stacked as they are."""
+    if not isinstance(weight, Packed):
+        return None
+    return weight.group, None if weight.order is None else weight.order.numpy().tobytes()

@@ -62,7 +62,7 @@ def check_size(source: ModelSource, kernels: Kernels, shards: int = 1) -> None:
     need = Need(config.num_parameters, bytes_each)
     if isinstance(config, DecoderConfig) and quantization:
         if quantization.may_stay_packed and keeps_packed(kernels) and not source.adapter:
-            need = Need(config.num_parameters, bytes_each, *packed_size(config, quantization))
+            need = Need(config.num_parameters, bytes_each, *packed_size(config, quantization, shards))
         if quantization.method == "gguf" and not on_gpu:  # elsewhere the embedding is a view of its file
             need = replace(need, besides=quantization.header["tensors"]["embed_tokens.weight"]["bytes"])
     room = {}

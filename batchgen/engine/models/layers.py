@@ -1,18 +1,20 @@
 """Turns a checkpoint's tensors into the fused decoder's layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from batchgen.engine.kernels.interface import Activation, HeadNorm, Heads, Kernels, Linear, OutputHead
-from batchgen.engine.kernels.packed import Packed, keeps_packed, plain, stack
+from batchgen.engine.kernels.packed import Packed, keeps_packed, layout, plain, stack
 from batchgen.engine.models.config import DecoderConfig, LayerConfig
 from batchgen.engine.models.delta import DeltaMixer, load_delta_mixer
 from batchgen.engine.models.shard import Shard, mlp_units
 from batchgen.engine.models.tensors import Rows
 from batchgen.engine.models.weights import Weights
+from batchgen.engine.resources import release_freed_memory
 from batchgen.errors import JobError
 
 OTHER_MODALITIES = ("vision_tower", "visual", "multi_modal_projector", "vision_model", "connector")
@@ -26,6 +28,11 @@ class _Matrix:
     def with_rows(self, change: Callable[[Tensor], Tensor]) -> "_Matrix":
         weight = self.weight.with_rows(change) if isinstance(self.weight, Packed) else change(self.weight)
         return _Matrix(weight, None if self.bias is None else change(self.bias))
+
+
+def _stack(parts: Sequence[_Matrix]) -> _Matrix:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return _Matrix(stack([part.weight for part in parts]), torch.cat(biases) if biases else None)
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,33 @@ class LayerLoader:
         return embedding, kernels.output_head(head[:1] if self._shard.rank else head)  # the first chooses
 
     def layer(self, number: int) -> Layer:
+        layer = self._layer(number)
+        self._release()
+        return layer
+
+    def norm(self, name: str, width: int) -> Tensor:
+        weight = self._weights.get(f"{name}.weight", width)
+        return weight.to(self._kernels.device, torch.float32) + self._config.norm_offset
+
+    def rope_divisors(self) -> Tensor | None:
+        """A GGUF file has what Llama 3 divides each rotary frequency by, and not the settings behind it."""
+        if "rope_divisors.weight" not in self._weights:
+            return None
+        return self._weights.get("rope_divisors.weight", self._config.head_dim // 2)
+
+    def refuse_leftovers(self) -> None:
+        """A layer's tensor that nothing asked for is a feature that would be silently missing."""
+        layers = tuple(f"layers.{number}." for number in range(self._config.num_layers))
+        for name in self._weights.tensors.unread():
+            if name.startswith(layers) and not name.endswith("inv_freq"):
+                raise JobError(
+                    f"the weights hold `{name}`, which no `{self._config.model_type}` model has. "
+                    "Check that config.json names the right `model_type`."
+                )
+        if self._weights.adapter:
+            self._weights.adapter.refuse_leftovers(apart_from=OTHER_MODALITIES)
+
+    def _layer(self, number: int) -> Layer:
         config, layer, name = self._config, self._config.layers[number], f"layers.{number}"
         hidden, inner, units = config.hidden_size, config.intermediate_size, mlp_units(config)
         kernels, shard = self._kernels, self._shard
@@ -93,28 +127,6 @@ class LayerLoader:
             down=down,
         )
 
-    def norm(self, name: str, width: int) -> Tensor:
-        weight = self._weights.get(f"{name}.weight", width)
-        return weight.to(self._kernels.device, torch.float32) + self._config.norm_offset
-
-    def rope_divisors(self) -> Tensor | None:
-        """A GGUF file has what Llama 3 divides each rotary frequency by, and not the settings behind it."""
-        if "rope_divisors.weight" not in self._weights:
-            return None
-        return self._weights.get("rope_divisors.weight", self._config.head_dim // 2)
-
-    def refuse_leftovers(self) -> None:
-        """A layer's tensor that nothing asked for is a feature that would be silently missing."""
-        layers = tuple(f"layers.{number}." for number in range(self._config.num_layers))
-        for name in self._weights.tensors.unread():
-            if name.startswith(layers) and not name.endswith("inv_freq"):
-                raise JobError(
-                    f"the weights hold `{name}`, which no `{self._config.model_type}` model has. "
-                    "Check that config.json names the right `model_type`."
-                )
-        if self._weights.adapter:
-            self._weights.adapter.refuse_leftovers(apart_from=OTHER_MODALITIES)
-
     def _attention(self, name: str, layer: LayerConfig) -> Attention:
         config, shard = self._config, self._shard
         hidden, units = config.hidden_size, config.num_kv_heads
@@ -122,15 +134,17 @@ class LayerLoader:
         gate = norm = None
         if f"{name}.qkv_proj.weight" in self._weights:
             matrix = self._stacked(name, hidden, qkv_proj=queries + 2 * keys)
+            qkv = self._first(matrix, units, queries, keys, keys)
         elif config.gated_attention:
             both = self._stacked(name, hidden, q_proj=2 * queries, k_proj=keys, v_proj=keys)
             rows = torch.arange(both.weight.shape[0])  # each head's queries are followed by its gates
             is_gate = (rows < 2 * queries) & (rows // config.head_dim % 2 == 1)
-            matrix = both.with_rows(lambda x: x[~is_gate])
+            qkv = self._first(both.with_rows(lambda x: x[~is_gate]), units, queries, keys, keys)
             gate = self._first(both.with_rows(lambda x: x[is_gate]), units)
         else:
-            matrix = self._stacked(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys)
-        qkv = self._first(matrix, units, queries, keys, keys)
+            qkv = self._side_by_side(
+                self._parts(name, hidden, q_proj=queries, k_proj=keys, v_proj=keys), units
+            )
         out = self._second(self._stacked(name, queries, o_proj=hidden), units)
         if config.head_norms:
             query, key = (self.norm(f"{name}.{part}", config.head_dim) for part in ("q_norm", "k_norm"))
@@ -142,12 +156,26 @@ class LayerLoader:
 
     def _stacked(self, block: str, inputs: int, **outputs: int) -> _Matrix:
         """One weight and bias for several matrices that have the same input."""
+        return _stack(self._parts(block, inputs, **outputs))
+
+    def _parts(self, block: str, inputs: int, **outputs: int) -> list[_Matrix]:
+        """All have a bias, or none has."""
+        self._release()
         weights, parts = self._weights, {f"{block}.{name}": size for name, size in outputs.items()}
         read = weights.packed if keeps_packed(self._kernels) else weights.get
-        weight = stack([read(f"{part}.weight", size, inputs) for part, size in parts.items()])
-        if not any(f"{part}.bias" in weights for part in parts):
-            return _Matrix(weight, None)
-        return _Matrix(weight, torch.cat([weights.get(f"{part}.bias", size) for part, size in parts.items()]))
+        biased = any(f"{part}.bias" in weights for part in parts)
+        return [
+            _Matrix(
+                read(f"{part}.weight", size, inputs), weights.get(f"{part}.bias", size) if biased else None
+            )
+            for part, size in parts.items()
+        ]
+
+    def _side_by_side(self, parts: Sequence[_Matrix], units: int) -> Linear:
+        """One product for each run of them that is stored alike, so that none is unpacked to join another."""
+        runs = (list(run) for _, run in groupby(parts, lambda part: layout(part.weight)))
+        linears = [self._first(_stack(run), units, *(part.weight.shape[0] for part in run)) for run in runs]
+        return linears[0] if len(linears) == 1 else lambda x: torch.cat([each(x) for each in linears], dim=1)
 
     def _first(
         self, matrix: _Matrix, units: int, *sections: int, activation: Activation | None = None
@@ -174,6 +202,11 @@ class LayerLoader:
                 linear = kernels.packed_linear(own, None if shard.rank else matrix.bias, None)
                 return lambda x: shard.add_up(linear(x))
         return shard.second_matrix(kernels, (plain(weight), matrix.bias), units)
+
+    def _release(self) -> None:
+        """The copies that reading a quantized matrix frees would otherwise add a quarter to the model."""
+        if self._config.quantization:
+            release_freed_memory()
 
     def _normalised(self, linear: Linear, name: str) -> Linear:
         kernels, epsilon = self._kernels, self._config.norm_epsilon

@@ -87,7 +87,7 @@ class ShardedModel:
     def __init__(self, source: ModelSource, size: int, kernels: Kernels, others: Callable[[int], Kernels]):
         config = self.config = _shardable(source, size)
         on_cpu = kernels.device.type == "cpu"
-        check_size(source, kernels, shards=1 if on_cpu else size)
+        check_size(source, kernels, size)
         self.kernels, self.kernels_name = kernels, kernels.name
         self._lock, self._numbers = threading.Lock(), count()
         self._caches: weakref.WeakSet[ShardedCache] = weakref.WeakSet()

@@ -19,6 +19,7 @@ from batchgen.engine.models.quantized.settings import GGUF_PACKED, Quantization
 from batchgen.errors import JobError
 
 _PLAIN = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_ROWS = 128  # to unpack at a time, since the library holds its result twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +34,10 @@ class _Rows:
         data = self.data[rows if isinstance(rows, slice) else rows.numpy()]
         if self.kind.name in _PLAIN:
             return torch.from_numpy(data).view(_PLAIN[self.kind.name])
-        return (
-            torch.from_numpy(gguf.dequantize(data, self.kind))
-            if len(data)
-            else torch.empty(0, self.shape[-1])
-        )
+        unpacked = np.empty((len(data), self.shape[-1]), np.float32)
+        for start in range(0, len(data), _ROWS):
+            unpacked[start : start + _ROWS] = gguf.dequantize(data[start : start + _ROWS], self.kind)
+        return torch.from_numpy(unpacked)
 
 
 class GgufTensors:

@@ -26,6 +26,7 @@ class Quantization:
     needs_zero_points: bool = False
     header: Raw = field(default_factory=dict, repr=False)  # of a GGUF file
     may_stay_packed: bool = True
+    reordered: bool = False  # the inputs of a group are not neighbours
 
     @property
     def by_transformers(self) -> bool:
@@ -103,11 +104,16 @@ def _gptq(settings: Raw) -> Quantization:
         "gptq" if layout == "gptq" else "gptq_v2",
         frozenset(layer["bits"] for layer in layers),
         frozenset((1, layer.get("group_size", 128)) for layer in layers),
+        reordered=any(
+            layer.get("desc_act") and not layer.get("static_groups") and layer.get("group_size") != -1
+            for layer in layers
+        ),
     )
 
 
 def _compressed_tensors(settings: Raw) -> Quantization:
     method, bits, blocks, symmetric = "compressed-tensors", set(), set(), set()
+    formats, orders = set(), set()
     sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
     _require(method, "sparsity_config.format", sparsity, "dense")
     if settings.get("transform_config"):
@@ -115,7 +121,11 @@ def _compressed_tensors(settings: Raw) -> Quantization:
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
-        _require(method, "format", group.get("format") or settings.get("format"), *_COMPRESSED_FORMATS)
+        _require(
+            method, "format", stored := group.get("format") or settings.get("format"), *_COMPRESSED_FORMATS
+        )
+        formats.add(stored)
+        orders.add(weights.get("actorder"))
         allowed = (8,) if weights.get("type") == "float" else INTEGER_BITS
         _require(method, "num_bits", weights["num_bits"], *allowed)
         bits.add(weights["num_bits"])
@@ -124,7 +134,14 @@ def _compressed_tensors(settings: Raw) -> Quantization:
             blocks.add((block[0], block[1]))
         elif weights.get("group_size"):
             blocks.add((1, weights["group_size"]))
-    return Quantization("compressed-tensors", frozenset(bits), frozenset(blocks), symmetric == {False})
+    return Quantization(
+        "compressed-tensors",
+        frozenset(bits),
+        frozenset(blocks),
+        needs_zero_points=symmetric == {False},
+        may_stay_packed="pack-quantized" in formats,  # the others have a byte for each value
+        reordered=bool(orders & {True, "group", "dynamic"}),
+    )
 
 
 def _require(method: str, key: str, value: object, *allowed: object) -> None:

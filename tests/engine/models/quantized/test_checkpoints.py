@@ -12,6 +12,7 @@ from batchgen.engine.kernels.builds import usable_builds
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.models import build
 from batchgen.engine.models.layers import LayerLoader
+from batchgen.engine.models.packed_size import packed_size
 from batchgen.engine.models.shard import Shard
 from batchgen.errors import JobError
 from batchgen.job.sections import ModelSpec
@@ -19,7 +20,7 @@ from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import assert_matches, branching_prompts, edit_config, load, run
 from tests.support.models import write_model
-from tests.support.packed import assert_nearly_the_same, spy_on
+from tests.support.packed import assert_nearly_the_same, count_weights, spy_on
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -101,9 +102,10 @@ def test_logits_are_those_of_the_unpacked_model(tmp_path, family, quantizer, set
     assert_matches(load(tmp_path), reference)
 
 
-def quantize_to_stay_packed(family, folder, reordered=True):
-    quantizer = partial(as_gptq, size=64, reordered=reordered)
-    return quantize(family, folder, quantizer, GPTQ | {"group_size": 64}, intermediate_size=192)
+def quantize_to_stay_packed(family, folder, reordered=True, inner=192, size=64):
+    quantizer = partial(as_gptq, size=size, reordered=reordered)
+    settings = GPTQ | {"group_size": size, "desc_act": reordered}
+    return quantize(family, folder, quantizer, settings, intermediate_size=inner)
 
 
 @pytest.mark.parametrize(("family", "count"), [("llama-biases", 8), ("phi3", 8), ("qwen3.5", 9)])
@@ -120,18 +122,28 @@ def test_4_bit_matrices_stay_packed_unless_float32_is_asked_for(tmp_path, family
     assert torch.equal(crowded, alone)
 
 
-@pytest.mark.parametrize("reordered", [False, True])
-def test_the_shards_of_a_packed_block_add_up_to_the_whole(tmp_path, reordered):
-    quantize_to_stay_packed("llama-biases", tmp_path, reordered)
+@pytest.mark.parametrize(
+    ("reordered", "inner", "group"), [(False, 192, 64), (False, 160, 64), (True, 192, 32)]
+)
+def test_the_shards_of_a_packed_block_add_up_to_the_whole_and_take_what_was_foreseen(
+    tmp_path, reordered, inner, group
+):
+    """Half of 160 is no whole number of groups."""
+    quantize_to_stay_packed("llama-biases", tmp_path, reordered, inner, group)
     edit_config(tmp_path, num_hidden_layers=1)
     source = find_model(ModelSpec(name=tmp_path), tmp_path).source
     kernels, x = NativeKernels(usable_builds()[-1], torch.float32), torch.randn(9, 64)
 
-    def mlp(shard):
-        layer = LayerLoader(source.config, build.open_weights(source), kernels, shard).layer(0)
-        return layer.down(layer.gate_up(x))
+    def mlp(size):
+        weights = build.open_weights(source)
+        with spy_on(NativeKernels, "packed_linear") as packed:
+            layers = [
+                LayerLoader(source.config, weights, kernels, Shard(n, size)).layer(0) for n in range(size)
+            ]
+        assert count_weights(packed) == packed_size(source.config, source.config.quantization, size)[0]
+        return sum(layer.down(layer.gate_up(x)) for layer in layers)
 
-    whole, parts = mlp(Shard()), mlp(Shard(0, 2)) + mlp(Shard(1, 2))
+    whole, parts = mlp(1), mlp(2)
     assert (parts - whole).norm() < 0.03 * whole.norm()
 
 
@@ -159,8 +171,11 @@ def test_fp8_that_only_hf_quant_config_names_gets_its_scales(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["llama2", "granite"])
 def test_int8_takes_the_unpacked_weights(tmp_path, family):
-    quantize(family, tmp_path, as_gptq, GPTQ)
-    exact, rounded = (run(load(tmp_path, quantize=x), branching_prompts())[1][:, 0] for x in (None, "int8"))
+    quantize_to_stay_packed(family, tmp_path)
+    with spy_on(NativeKernels, "packed_linear") as packed:
+        models = load(tmp_path), load(tmp_path, dtype="auto", quantize="int8")
+    exact, rounded = (run(model, branching_prompts())[1][:, 0] for model in models)
+    assert not packed.called
     assert 0 < (rounded - exact).norm() / exact.norm() < 0.1
 
 
@@ -210,14 +225,19 @@ def test_what_is_not_supported_is_refused_with_no_weights_there(tmp_path, settin
 
 
 @pytest.mark.parametrize(
-    ("family", "advice"), [("llama", "Set `model.quantize: int8`"), ("granite", "Use a")]
+    ("family", "settings", "advice"),
+    [
+        ("llama", GPTQ, "gptq.*free. Set `model.quantize: int8`"),
+        ("granite", GPTQ, "gptq.*free. Use a"),
+        ("llama", compressed("int-quantized"), "compressed-tensors"),
+    ],
 )
-def test_the_unpacked_size_is_what_must_fit(tmp_path, monkeypatch, family, advice):
-    write_model(tmp_path, model_type=family, quantization_config=GPTQ)
+def test_the_unpacked_size_is_what_must_fit(tmp_path, monkeypatch, family, settings, advice):
+    write_model(tmp_path, model_type=family, quantization_config=settings)
     monkeypatch.setattr(build, "free_memory", lambda: 150_000)
     monkeypatch.setattr(build, "open_weights", lambda source: pytest.fail("the weights were fetched"))
-    with pytest.raises(JobError, match=f"once they are unpacked from gptq.*free. {advice}"):
-        load(tmp_path)
+    with pytest.raises(JobError, match=f"once they are unpacked from {advice}"):
+        load(tmp_path, dtype="auto")
 
 
 def test_a_model_that_fits_only_packed_is_not_refused(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 from batchgen.engine.kernels.native import NativeKernels
 from batchgen.engine.models import build
+from batchgen.engine.models.packed_size import packed_size
 from batchgen.engine.models.quantized.gguf_blocks import packed_blocks
 from batchgen.errors import JobError
 from batchgen.job.sections import ModelSpec
@@ -21,7 +22,7 @@ from batchgen.model.language_model import find_model
 from tests.engine.models import zoo
 from tests.engine.models.running import assert_matches, load
 from tests.support.gguf_files import Type, write_gguf, write_small_gguf
-from tests.support.packed import assert_nearly_the_same, spy_on
+from tests.support.packed import assert_nearly_the_same, count_weights, spy_on
 
 pytestmark = pytest.mark.xdist_group("transformers")
 
@@ -77,12 +78,16 @@ def test_4_bit_blocks_stay_packed_with_the_values_that_the_library_gives(kind):
     )
 
 
-def test_a_4_bit_file_runs_packed(tmp_path):
-    folder = zoo.save(zoo.build(specimen("llama2", num_key_value_heads=2)), tmp_path / "model")
-    file = write_gguf(folder, tmp_path / "model.gguf", Type.Q4_0)
+@pytest.mark.parametrize(
+    ("wider", "count"), [((), 8), (("v_proj", "down_proj"), 6), (("k_proj", "up_proj"), 8)], ids=str
+)
+def test_a_4_bit_file_runs_packed_beside_its_wider_matrices(tmp_path, wider, count):
+    folder = zoo.save(zoo.build(specimen("llama-biases", num_key_value_heads=2)), tmp_path / "model")
+    file = write_gguf(folder, tmp_path / "model.gguf", Type.Q4_0, others=dict.fromkeys(wider, Type.Q8_0))
     with spy_on(NativeKernels, "packed_linear") as packed:
-        assert_nearly_the_same(load(file, dtype="auto"), load(file))
-    assert packed.call_count == 8
+        assert_nearly_the_same(model := load(file, dtype="auto"), load(file))
+    assert packed.call_count == count
+    assert count_weights(packed) == packed_size(model.config, model.config.quantization, 1)[0]
 
 
 def test_transformers_reads_the_same_model_from_the_file(tmp_path):
