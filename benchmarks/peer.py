@@ -167,7 +167,8 @@ def main() -> None:
         return
     began = time.perf_counter()
     generate = PEERS[name][1](task)
-    generate(task["prompts"][:1])
+    # This leaves a shared prefix cached, which a large table would not notice, but not a whole long prompt.
+    generate([task["prompts"][0] if task["schema"] else task["prompts"][0][1:]])
     warm = time.perf_counter()
     answers = generate(task["prompts"])
     result = {"answers": answers, "seconds": time.perf_counter() - warm, "startup": warm - began}
