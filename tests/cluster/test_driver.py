@@ -246,6 +246,15 @@ class TestSeparatePrefill:
         assert sum(each["pages"] for each in decode) == prefill["pages"]
         assert summary.computed_tokens < 1.15 * alone.computed_tokens
 
+    def test_pages_of_8_bits_give_the_same_answers(self, project, monkeypatch):
+        monkeypatch.setattr("batchgen.engine.models.smoothing.ATTENTION_ERROR", float("inf"))
+        model = {"name": project.keys["model"], "quantize": "int8"}
+        project.job(model=model, schema=obj(said={"type": "string", "maxLength": 6}), engine=ENGINE)
+        project.rows(documents(4, 3)).run(None)
+        expected = project.table()
+        decode, prefill = run_on(project, InProcess(), 1, 1, fresh=True).workers
+        assert decode["pages"] == prefill["pages"] > 0 and project.table().equals(expected)
+
     def test_a_shared_prefix_travels_once_to_each_decode_worker(self, project):
         project.job(system="moss " * 320, choices=["yes", "no"], schema=None, engine=ENGINE)
         summary = run_on(project.rows([f"{n}" for n in range(100, 400)]), InProcess(), 2, 2)
