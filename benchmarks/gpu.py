@@ -104,6 +104,8 @@ class RandomWeights(Weights):
     def get(self, name: str, *shape: int, stored_as: str | None = None) -> Tensor:
         return torch.randn(shape, **self._kind) * shape[1] ** -0.5 if shape[1:] else torch.ones(shape)
 
+    packed = rows = get
+
 
 def matrix_rate(config: DecoderConfig, kernels: Kernels, rows: int) -> float:
     """FLOP/s over one layer's matrices, repeated for as long as a whole pass."""
