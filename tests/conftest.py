@@ -2,6 +2,14 @@ import json
 import logging
 import os
 
+# Before anything imports torch, which reads its part of these as it loads.
+if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the other cores have workers of their own
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # where a test asks for more, an idle one must not spin
+
 import pytest
 from click.testing import CliRunner
 
@@ -9,13 +17,6 @@ from batchgen.cli import main
 from benchmarks.models import SMOL, pinned
 from tests.support.jobs import ROOT, Project
 from tests.support.models import write_model
-
-if os.environ.get("BATCHGEN_TEST_DEVICE", "cpu") == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is first imported
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ["OMP_NUM_THREADS"] = "1"  # the other cores have workers of their own
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # where a test asks for more, an idle one must not spin
 
 
 def pytest_collection_modifyitems(items):
