@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from batchgen.answering.answerer import WINDOW_PROMPTS, Answered, Prompt, windows
 from batchgen.answering.confidence import field_confidences
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 RETRY_TEMPERATURE = 1.0
 
 Tokenized = tuple[Prompt, Tokens]
+_Held = TypeVar("_Held", Tokens, list[int])
 
 
 class LocalAnswerer:
@@ -67,9 +68,9 @@ class LocalAnswerer:
 
     def submit(self, prompts: Sequence[Prompt]) -> None:
         # A later attempt goes first, while its prefix is in the cache.
-        self._backlog.extendleft(_tokenized([prompt for prompt in prompts if prompt.attempt]))
+        self._backlog.extendleft(_tokenized([prompt for prompt in prompts if prompt.attempt], as_tokens))
         for window in windows(prompt for prompt in prompts if not prompt.attempt):
-            self._ahead.append((window, self._thread.submit(_tokenized, window)))
+            self._ahead.append((window, self._thread.submit(_tokenized, window, as_tokens)))
         self._fill(self._most_ahead)
 
     def step(self) -> list[Answered]:
@@ -148,19 +149,22 @@ class LocalAnswerer:
 
 
 def tokenize(prompts: Iterable[Prompt]) -> Iterator[tuple[Prompt, list[int]]]:
+    """As lists, since the ids that stand in for a server's tokens fit no array."""
     for window in windows(prompts):
-        yield from ((prompt, tokens.tolist()) for prompt, tokens in _tokenized(window))
+        yield from _tokenized(window, list)
 
 
-def _tokenized(prompts: Sequence[Prompt]) -> list[Tokenized]:
+def _tokenized(
+    prompts: Sequence[Prompt], hold: Callable[[Iterable[int]], _Held]
+) -> list[tuple[Prompt, _Held]]:
     texts: dict[Question, dict[str, None]] = {}
     for prompt in prompts:
         texts.setdefault(prompt.question, {})[prompt.text] = None
     tokens = {}
     for question, distinct in texts.items():
         encoder = question.compiled.encoder
-        shared, own = as_tokens(encoder.shared), encoder.encode_own(list(distinct))
-        tokens[question] = {text: shared + as_tokens(ids) for text, ids in zip(distinct, own, strict=True)}
+        shared, own = hold(encoder.shared), encoder.encode_own(list(distinct))
+        tokens[question] = {text: shared + hold(ids) for text, ids in zip(distinct, own, strict=True)}
     return [(prompt, tokens[prompt.question][prompt.text]) for prompt in prompts]
 
 
