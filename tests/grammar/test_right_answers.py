@@ -1,9 +1,11 @@
 """What the row's text says of quotes and backslashes does not spoil an answer that was right."""
 
 import json
+import random
 
 import pytest
 
+from batchgen.grammar.json_answers import leeway, string_detour
 from tests.grammar.driver import END, compiled, drive, means, obj, wants
 
 STRING, FLAG = {"type": "string"}, {"type": "boolean"}
@@ -52,6 +54,27 @@ def test_the_quote_that_ends_a_cell_is_no_inch_mark(row):
 )
 def test_the_models_own_quote_marks_stay(value, row):
     assert answer(STRING, json.dumps(value), row) == value
+
+
+@pytest.mark.parametrize("shape", [STRING, STRING | {"maxLength": 9}, STRING | {"pattern": "^[^x]*$"}])
+def test_a_string_that_plainly_ends_gets_what_a_detour_would_give(shape, monkeypatch):
+    parts = ["saw", " the", " Oak", " 12", "é", '"', ' "', '"', "'", " '", "\\", "\n", ", ", "}"]
+    constraint, skipped = compiled(200, schema=obj(a=shape, z=FLAG)), []
+
+    def plainly_ends(*place):
+        skipped.append(string_detour.plainly_ends(*place))
+        return skipped[-1]
+
+    for seed in range(300):
+        rng, answers = random.Random(seed), set()
+        row, start = rng.choices(parts, k=14), rng.randrange(12)
+        value = "".join(row[start : start + rng.randint(0, 4)])
+        spelled = rng.choice([value, value.replace('"', "'"), json.dumps(value)[1:-1]])
+        for shortcut in (plainly_ends, lambda *_: False):
+            monkeypatch.setattr(leeway, "plainly_ends", shortcut)
+            answers.add(drive(constraint, means(f'{{"a": "{spelled}", "z": true}}'), row="".join(row)).answer)
+        assert len(answers) == 1, seed
+    assert 50 < sum(skipped) < len(skipped) - 50
 
 
 def test_line_ends_in_a_long_text_without_spaces():

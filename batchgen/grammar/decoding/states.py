@@ -6,6 +6,7 @@ automaton over tokens, built as rows walk it. An answer that has no summary goes
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from llguidance import LLMatcher
 
@@ -19,6 +20,7 @@ from batchgen.grammar.limits import MAX_CACHE_BYTES
 _STATE_BYTES = 4_000
 _STATE_BYTES_PER_TOKEN = 200
 _EDGE_BYTES = 150
+_REMEMBERED_TEXTS = 1024  # tokens of many lengths lead to each length of a string
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +51,7 @@ class StateGraph:
     def __init__(self, language: Language, vocabulary: Vocabulary) -> None:
         self._language = language
         self._vocabulary = vocabulary
+        self._summarise = lru_cache(_REMEMBERED_TEXTS)(language.summarise)
         self._builds = 0
         self._states: dict[tuple[PrefixSummary, int | None], GrammarState] = {}
         self._masks: dict[bytes, Mask] = {}
@@ -96,7 +99,7 @@ class StateGraph:
             return step
         if self._bytes > MAX_CACHE_BYTES:
             self._forget()
-        summary = self._language.summarise(state.summary.text + self._vocabulary.decode([token]))
+        summary = self._summarise(state.summary.text + (b"a" * length or self._vocabulary.piece(token)))
         if summary and (known := self._states.get((summary, None))):
             step = (), b"", known
         else:

@@ -16,7 +16,7 @@ from batchgen.grammar.detours import ANY_TEXT, Detour, Fits, Offer, Rejoin
 from batchgen.grammar.json_answers.number_detour import NumberDetour, digits_for
 from batchgen.grammar.json_answers.places import Container, Place, find_place
 from batchgen.grammar.json_answers.punctuation import punctuate
-from batchgen.grammar.json_answers.string_detour import StringDetour
+from batchgen.grammar.json_answers.string_detour import StringDetour, plainly_ends
 from batchgen.grammar.pattern_leeway import MORE_DIGITS, SMALL_RANGE, is_choice, is_mid_word
 from batchgen.grammar.schema.numbers import Numbers
 from batchgen.grammar.schema.shapes import Array, Object, SchemaNode, Shape, Text, shape_admits
@@ -76,7 +76,8 @@ class JsonLeeway:
     def doubts(self, piece: bytes, before: bytes, row: str) -> bool:
         if self.in_string:
             if b'"' in piece:
-                return '"' in row or bool(_OPENING_QUOTE.search(before[-1:] + piece)) or "\\" in row
+                may_be_copied = ('"' in row or "\\" in row) and not plainly_ends(before, piece, row)
+                return may_be_copied or bool(_OPENING_QUOTE.search(before[-1:] + piece))
             return b"\\" in piece and ("\\" in row or (piece.endswith(b"\\") and has_emoji(row)))
         if self.before_value and (inside := piece.partition(b'"')[2]):
             return (b'"' in inside and '"' in row) or (b"\\" in inside and "\\" in row)

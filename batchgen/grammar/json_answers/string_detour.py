@@ -198,6 +198,15 @@ class StringDetour:
         raise Stuck(f"no string that it has is near to {shortened(whole)!r}")
 
 
+def plainly_ends(before: bytes, piece: bytes, row: str) -> bool:
+    """Whether the row gives no cause for a detour at the piece's quote mark, which is the usual case."""
+    head, _, begun = before.rpartition(b'"')
+    if piece.count(b'"') > 1 or b"\\" in head[-1:] + begun + piece:
+        return False
+    value = (begun + piece.partition(b'"')[0]).decode(errors="replace")
+    return not goes_on(row, value, '"') and with_row_quotes(value, row) == value
+
+
 def _spelled(value: str) -> bytes:
     return to_json(value).replace("\x7f", r"\u007f").encode()
 
