@@ -15,7 +15,7 @@ from batchgen.engine.kernels.reference import ReferenceKernels
 from batchgen.engine.kernels.selfcheck import sample_batch
 from batchgen.engine.loader import load_model
 from batchgen.engine.models import followers
-from batchgen.engine.models.sharded import ShardedModel
+from batchgen.engine.models.sharded import ShardedModel, hold_shard
 from batchgen.engine.settings import EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
 from batchgen.job.sections import ModelSpec
@@ -94,6 +94,15 @@ def test_a_follower_whose_device_fails_between_launches_says_so(tiny_model, monk
     model.followers.processes[0].wait(60)
     with pytest.raises(BatchgenError, match="shard 1: the GPU failed .*`engine.kernels: reference`"):
         model.forward(sample_batch([([0], 0, 3)]), model.new_cache(2))
+
+
+def test_a_follower_that_freezes_while_it_loads_is_not_waited_for_without_end(monkeypatch):
+    group = followers.Followers(lambda: None)
+    group.start(hold_shard, None)
+    group.processes[0].send_signal(signal.SIGSTOP)
+    monkeypatch.setattr(followers, "LONGEST_WAIT", 1)
+    with pytest.raises(BatchgenError, match="shard 1: its process has not answered for 1 seconds"):
+        group.meet(lambda: None)
 
 
 def test_a_followers_own_error_is_the_one_reported(tiny_model):
