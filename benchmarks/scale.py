@@ -55,6 +55,9 @@ class ScriptedEngine:
     def cancel(self) -> None:
         self._requests = []
 
+    def begin_step(self) -> None:
+        pass
+
     def step(self) -> list[Completion]:
         start = time.perf_counter()
         done, self._requests = [self._answer(request) for request in self._requests], []

@@ -96,6 +96,9 @@ class Engine:
             self._run(step)
         return self._end_step()
 
+    def begin_step(self) -> None:
+        """Has a device work on the next step while the caller is busy. The CPU cannot do both."""
+
     def keep_cache(self) -> None:
         """For a caller that depends on `cache`, which from now on stays the same object."""
         self.balance, self.scheduler.is_admitting = None, True

@@ -49,9 +49,12 @@ class OverlappingEngine(Engine):
         self.overlapped_steps = 0
         self._step_cost = step_cost
         self._flight: _Flight | None = None
+        self._failure: Exception | None = None  # of `begin_step`
 
     def step(self) -> list[Completion]:
         """Launch a step, and return the requests that the one before it has finished."""
+        if self._failure:
+            raise self._failure
         flight = self._flight
         step = self._schedule_beside(flight.choosers) if flight and self._worth_overlapping(flight) else None
         if step and step.chunks:
@@ -59,11 +62,23 @@ class OverlappingEngine(Engine):
             self._take_off(step)
         elif flight:
             self._land(None)
-        elif (step := self._schedule_beside(set()) or self.scheduler.schedule()).chunks:
+        else:
+            self._take_off_alone()
+        return self._end_step()
+
+    def begin_step(self) -> None:
+        """The next `step` raises a failure, so that the caller can save what it holds."""
+        try:
+            if not self._flight:
+                self._take_off_alone()
+        except Exception as error:
+            self._failure = error
+
+    def _take_off_alone(self) -> None:
+        if (step := self._schedule_beside(set()) or self.scheduler.schedule()).chunks:
             if self.speculator:
                 self.speculator.add_drafts(self.scheduler, step)
             self._take_off(step)
-        return self._end_step()
 
     def _divide_cache(self, division: Division, window: int) -> None:
         self._land(None)

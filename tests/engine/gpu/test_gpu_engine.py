@@ -13,7 +13,6 @@ import torch
 from click.testing import CliRunner
 
 from batchgen.answering import engines
-from batchgen.answering.local import LocalAnswerer
 from batchgen.cli import main
 from batchgen.engine.gpu import graphs, sizing, start
 from batchgen.engine.gpu.choosing import Choosing
@@ -30,16 +29,18 @@ from batchgen.engine.pages import PagePool, pages_for
 from batchgen.engine.request import Request
 from batchgen.engine.sampler import choose_tokens
 from batchgen.engine.scheduler import Limits
+from batchgen.engine.sequence import Sequence
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
+from batchgen.grammar import AnswerGuide
 from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine import test_scheduler as scripted
 from tests.engine.models import zoo
 from tests.support.guides import FreeGuide
-from tests.support.jobs import ROOT, obj
+from tests.support.jobs import ROOT, echo, obj
 from tests.support.models import write_model
-from tests.support.scripted import ScriptedModel
+from tests.support.scripted import Replier, ScriptedModel
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -182,18 +183,18 @@ def test_an_illegal_access_in_a_step_saves_the_answers_and_names_the_setting(
 ):
     monkeypatch.setattr(start, "check_triton", lambda *_: [])
     monkeypatch.setattr(start, "_try", lambda model: 0)
-    finish = LocalAnswerer._finish
+    finish = Sequence.completion
 
-    def finish_and_break(self, completion):
+    def finish_and_break(self, error):
         monkeypatch.setattr(Choosing, "launch", lose_the_gpu)
-        return finish(self, completion)
+        return finish(self, error)
 
     engine = {"kernels": "triton", "device": str(device), "max_sequences": 1, "cuda_graphs": cuda_graphs}
     small = write_model(project.file.parent / "small", num_hidden_layers=1, num_key_value_heads=1)
     project.job(model=str(small), engine=engine, schema=None, choices=["yes", "no"], system="").rows(
         ["a", "b"]
     )
-    monkeypatch.setattr(LocalAnswerer, "_finish", finish_and_break)
+    monkeypatch.setattr(Sequence, "completion", finish_and_break)
     setting = "cuda_graphs: false" if cuda_graphs else "kernels: reference"
     with pytest.raises(DeviceLost, match=f"again with `engine.{setting}`"):
         project.run(None)
@@ -278,6 +279,26 @@ def test_overlapped_steps_give_each_request_its_own_answer_and_leak_no_page(seed
     assert [list(each.tokens) for each in done] == [scripted.one_by_one(*case) for case in cases]
     assert pool.num_available == pool.num_pages
     assert engine.overlapped_steps or not roomy
+
+
+def test_the_card_has_a_step_while_answers_are_validated(project, monkeypatch):
+    """Even where steps are too small for two halves to take turns."""
+    on_card, seen, validate = [], [], AnswerGuide.answer
+
+    def start_engine(*settings):
+        plain = Replier(echo)(*settings)
+
+        def launch(batch, choices):
+            on_card.append(choose_tokens(plain.model.head, plain.model.forward(batch, plain.cache), choices))
+            return on_card.pop
+
+        pool, limits = plain.scheduler.pool, plain.scheduler.limits
+        return OverlappingEngine(plain.model, pool, limits, None, lambda cache: launch, step_cost=10**6)
+
+    monkeypatch.setattr(AnswerGuide, "answer", lambda guide: seen.append(len(on_card)) or validate(guide))
+    texts = ["heron " * count for count in range(1, 7)]
+    project.job(engine={"max_sequences": 2}).rows(texts).run(None, start_engine=start_engine)
+    assert project.column("said") == texts and seen == [1, 1, 1, 1, 1, 0]
 
 
 def test_the_cache_gets_what_a_trial_step_leaves(tiny_model, monkeypatch):
