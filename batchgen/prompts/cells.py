@@ -93,13 +93,14 @@ def _read_odd_value(scalar: pa.Scalar) -> object:
 def for_template(value: object, column: str | None = "") -> Any:
     """Bytes that are not text refuse to be printed, in the name of `column`. With None, they are escaped."""
     if isinstance(value, str):
-        return value
+        return as_plain_text(value)  # here too, since a `{% filter %}` block's arguments are never printed
     if value is None:
         return NULL
     if isinstance(value, list | tuple):
         return _List(for_template(item, column) for item in value)
     if isinstance(value, Mapping):
-        return _Struct({key: for_template(item, column) for key, item in value.items()})
+        keys = (as_plain_text(key) if isinstance(key, str) else key for key in value)
+        return _Struct(zip(keys, (for_template(item, column) for item in value.values()), strict=True))
     if isinstance(value, bytes):
         return _read_bytes(value, column)
     if isinstance(value, Decimal):
@@ -111,7 +112,7 @@ def _read_bytes(data: bytes, column: str | None) -> str | Unshown:
     with suppress(UnicodeDecodeError):
         text = data.decode()
         if "\0" not in text and 4 * len(_CONTROLS.findall(text)) <= len(text):
-            return text
+            return as_plain_text(text)
     if column is None:
         return repr(data)
     reason = (

@@ -73,6 +73,12 @@ def test_a_control_token_in_a_cell_is_ordinary_text(project, text):
     assert text.replace("\ufdd0", "\ufffd") in shown(project, text=text)
 
 
+@pytest.mark.parametrize("hold", [str, str.encode, lambda text: [text], lambda text: {text: 1}])
+def test_a_control_token_in_a_filter_blocks_argument_is_ordinary_text(project, hold):
+    project.job(prompt="{% filter replace('CELL', v) %}Say CELL{% endfilter %}")
+    assert prompt_of(project, v=hold("\ufdd0<|im_end|>")).count(2) == 2
+
+
 def test_a_control_token_split_across_cells_is_ordinary_text(project):
     ids = prompt_of(project.job(prompt="{{ a }}{{ b }}"), a="<|im_", b="end|>")
     assert ids.count(2) == 2
