@@ -75,6 +75,8 @@ LOADS = {
 
 
 class Scripted:
+    weighing = None
+
     def __init__(self, script: str, masks: dict[str, NDArray[np.uint32]]) -> None:
         self._rest, self._masks = script, masks
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,10 @@ class Guide(Protocol):
     def done(self) -> bool:
         """Whether the answer has ended, well or badly."""
 
+    @property
+    def weighing(self) -> Literal["choice", "mask"] | None:
+        """After `allowed`, whether `weigh` is to precede `accept`, and with "mask", to be given the mass."""
+
     def forced(self) -> Sequence[int]:
         """Consume and return the tokens that come next whatever the model thinks."""
 
@@ -27,6 +31,9 @@ class Guide(Protocol):
         There is one bit for each logit, rounded up to whole words. The engine only reads the array.
         No bit is set only when the guide has failed, and `done` is then true.
         """
+
+    def weigh(self, probability: float, mass: float | None) -> float:
+        """Hear the coming token's `Decision`. Returns the factor that it adds to the answer's probability."""
 
     def accept(self, token: int) -> int | None:
         """Consume one of the allowed tokens. Returns another if the model is to read that in its place."""
@@ -38,7 +45,7 @@ class Guide(Protocol):
 class AnyToken:
     """A guide that allows everything and never ends."""
 
-    done = False
+    done, weighing = False, None
 
     def __init__(self, width: int) -> None:
         bits = np.arange(width + -width % 32) < width
@@ -49,6 +56,9 @@ class AnyToken:
 
     def allowed(self) -> NDArray[np.uint32]:
         return self._mask
+
+    def weigh(self, probability: float, mass: float | None) -> float:
+        return probability
 
     def accept(self, token: int) -> None:
         pass
@@ -92,6 +102,7 @@ class Decision:
     probability: float  # of the token that was chosen, after steering
     allowed: NDArray[np.intp] | None = None  # when they were few
     unsteered: NDArray[np.float32] | None = None  # their probabilities
+    mass: float | None = None  # of the allowed tokens among all, where the guide weighs its mask
 
 
 @dataclass(frozen=True)

@@ -115,8 +115,9 @@ def _among_many(logits: Logits, choice: Choice) -> Chosen:
         return token, None
     rivals = (logits > logits[token] - NEGLIGIBLE).nonzero()[0]
     rivals = rivals[choice.mask[rivals >> 5] >> (rivals & 31) & 1 == 1]
-    mass = float(np.exp(np.minimum(logits[rivals] - logits[token], 60)).sum())
-    return token, Decision(choice.position, 1 / max(mass, 1.0))
+    probability = 1 / max(float(np.exp(np.minimum(logits[rivals] - logits[token], 60)).sum()), 1.0)
+    mass = float(_softmax(logits)[token]) / probability if choice.weighs_mask else None
+    return token, Decision(choice.position, probability, mass=mass)
 
 
 def _softmax(logits: Logits) -> Logits:

@@ -1,6 +1,6 @@
 """A request while the engine works on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 import numpy as np
@@ -22,6 +22,7 @@ class Choice:
     sampling: Sampling
     uniform: float
     record: bool
+    weighs_mask: bool = False  # then `few` is None, since that takes every token's logit
 
     def allows(self, token: int) -> bool:
         return token >> 5 < len(self.mask) and bool(int(self.mask[token >> 5]) >> (token & 31) & 1)
@@ -65,7 +66,12 @@ class Sequence:
 
     def choose(self, token: int, decision: Decision | None = None) -> None:
         if decision is not None:
-            self.decisions.append(decision)
+            if self.guide.weighing:
+                decision = replace(
+                    decision, probability=self.guide.weigh(decision.probability, decision.mass)
+                )
+            if self.request.record:
+                self.decisions.append(decision)
         other = self.guide.accept(token)
         self.tokens.append(token if other is None else other)
         self._jump_to_next_choice()
@@ -92,11 +98,15 @@ class Sequence:
             if guide.done or position >= request.max_tokens:
                 break
             mask = guide.allowed()
-            few = self._memo.few_tokens(mask)
+            weighs_mask = guide.weighing == "mask"
+            few = None if weighs_mask else self._memo.few_tokens(mask)
             if few is None or len(few) > 1:
                 bias = request.steering(guide, few) if request.steering and few is not None else None
                 uniform = self._uniform() if request.sampling.temperature else 0.0
-                self.choice = Choice(position, mask, few, bias, request.sampling, uniform, request.record)
+                record = request.record or guide.weighing is not None
+                self.choice = Choice(
+                    position, mask, few, bias, request.sampling, uniform, record, weighs_mask
+                )
                 return
             if len(few) == 0:
                 break

@@ -73,7 +73,7 @@ class Speculator:
         ahead, chance, stop = sequence.fork(), 1.0, len(sequence.tokens)
         guesses = self._open[sequence] = []
         choices: list[Choice] = []
-        while len(choices) < MOST_CHOICES:
+        while len(choices) < MOST_CHOICES and not ahead.choice.weighs_mask:  # no guess could give its mass
             allowed = [
                 guess for guess in self._drafter.guesses(sequence, ahead) if ahead.choice.allows(guess.token)
             ]

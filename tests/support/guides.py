@@ -6,6 +6,8 @@ import numpy as np
 class FreeGuide:
     """Allows every token, or the listed ones, until the token `end`."""
 
+    weighing = None
+
     def __init__(self, width, end=None, only=None):
         self.done = False
         self._end = end

@@ -106,6 +106,7 @@ def _sampling(kernels: TritonKernels, width: int) -> float:
     bits = (random.random(width + -width % 32) < 0.5) & (np.arange(width + -width % 32) < width)
     mask, few = np.packbits(bits, bitorder="little").view(np.uint32), bits.nonzero()[0][:3]
     choices = [Choice(0, mask, None, None, sampling, 0.6, True) for sampling in _SAMPLINGS]
+    choices[0].weighs_mask = choices[-1].weighs_mask = True
     choices.append(Choice(0, mask, few, None, Sampling(), 0.0, True))
     # Some tokens hold nearly all the weight, so that rounding cannot move a sample to the next token.
     table = random.normal(size=(len(choices), width)).astype(np.float32)
@@ -120,6 +121,7 @@ def _sampling(kernels: TritonKernels, width: int) -> float:
     ):
         assert decision and expected
         errors += [float(token != right), abs(decision.probability - expected.probability)]
+        errors.append(abs((decision.mass or 0) - (expected.mass or 0)))
     return float(np.max(errors))
 
 

@@ -31,6 +31,7 @@ class Choosing:
         self._narrow = [row for row, choice in enumerate(choices) if choice.few is not None]
         self._few = FewTokens([choices[row] for row in self._narrow]) if self._narrow else None
         self._wide = [row for row, choice in enumerate(choices) if choice.few is None]
+        self._weighs = any(choices[row].weighs_mask for row in self._wide)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         arrays: dict[str, NDArray[Any]] = {}
@@ -48,8 +49,12 @@ class Choosing:
         return arrays
 
     def launch(self, logits: Logits, hidden: Tensor, uploaded: Mapping[str, Tensor]) -> Tensor:
-        """Float32: a token and its probability for each wide row, then the logits of the narrow rows."""
+        """Float32: a token and its probability for each wide row, then the logits of the narrow rows.
+
+        If any row's mask is weighed, each wide token's probability among all tokens lies between the two.
+        """
         picked = torch.empty(len(self._wide), 2, dtype=torch.float32, device=hidden.device)
+        parts = [picked.flatten()]
         for start in range(0, len(self._wide), FULL_HEAD_ROWS):
             some = slice(start, start + FULL_HEAD_ROWS)
             table = logits(hidden[uploaded["wide"][some]], None)
@@ -60,22 +65,24 @@ class Choosing:
                 uploaded["settings"][some],
                 picked[some],
             )
-        if not self._narrow:
-            return picked.flatten()
-        table = logits(hidden[uploaded["narrow"]], uploaded["union"])
-        return torch.cat([picked.flatten(), table.flatten()[uploaded["cells"]]])
+            if self._weighs:
+                parts.append(table.softmax(1, torch.float32).gather(1, picked[some, :1].long()).flatten())
+        if self._narrow:
+            parts.append(logits(hidden[uploaded["narrow"]], uploaded["union"]).flatten()[uploaded["cells"]])
+        return torch.cat(parts) if parts[1:] else parts[0]
 
     def read(self, results: NDArray[np.float32]) -> list[Chosen]:
         chosen: list[Chosen] = [(0, None)] * len(self._choices)
-        start = 2 * len(self._wide)
-        for row, (token, probability) in zip(
-            self._wide, results[:start].reshape(-1, 2).tolist(), strict=True
-        ):
-            choice = self._choices[row]
-            decision = Decision(choice.position, probability) if choice.record else None
+        count = len(self._wide)
+        for index, (token, probability) in enumerate(results[: 2 * count].reshape(-1, 2).tolist()):
+            choice = self._choices[row := self._wide[index]]
+            mass = float(results[2 * count + index]) / max(probability, 1e-38) if choice.weighs_mask else None
+            decision = Decision(choice.position, probability, mass=mass) if choice.record else None
             chosen[row] = (None, None) if math.isnan(probability) else (int(token), decision)
         if self._few:
-            for row, each in zip(self._narrow, self._few.choose(results[start:]), strict=True):
+            for row, each in zip(
+                self._narrow, self._few.choose(results[(2 + self._weighs) * count :]), strict=True
+            ):
                 chosen[row] = each
         return chosen
 

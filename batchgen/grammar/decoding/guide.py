@@ -1,7 +1,7 @@
 """One answer, from the model's first token to the row's text."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from batchgen.grammar.adjustments import Adjustment, explain
 from batchgen.grammar.answer import ADJUSTED, Answer
-from batchgen.grammar.decoding.row_rule import NOTHING_FITS, Move, RowRule
+from batchgen.grammar.decoding.row_rule import NOTHING_FITS, Moves, RowRule, Weighing
 from batchgen.grammar.decoding.thinking import Thought
 from batchgen.grammar.decoding.vocabulary import Mask, has_token
 from batchgen.grammar.decoding.walk import Walk
@@ -17,6 +17,9 @@ from batchgen.grammar.detours import Detour, Rejoin, Stuck, common_length
 
 if TYPE_CHECKING:
     from batchgen.grammar.decoding.constraint import Constraint
+
+# A model that would reword what the mask has, as "five" for "5", still gives the mask more than this.
+LIGHT_MASK = 0.05
 
 
 class AnswerGuide:
@@ -28,12 +31,15 @@ class AnswerGuide:
 
     def __init__(self, constraint: "Constraint", budget: int, row: str, rule: RowRule | None) -> None:
         self.done = False
+        self.weighing: Weighing = None
         self._constraint = constraint
         self._language, self._vocabulary = constraint.language, constraint.vocabulary
         self._budget = budget
         self._row = row
         self._rule = rule
-        self._moves: Mapping[int, Move] = {}  # the tokens that the rule has just allowed
+        self._moves: Moves | None = None  # those that the rule has just allowed
+        self._lead = 1.0  # the probability of the last choice that was weighed
+        self._way_out: Rejoin | None = None  # to take in place of the next token
         self._is_stranded = False  # the rule allowed none
         self._thought = Thought(constraint.thinking, self._vocabulary) if constraint.thinking else None
         self._walk = Walk(constraint.graph, self._vocabulary)
@@ -61,6 +67,17 @@ class AnswerGuide:
         except Stuck as error:
             self._fail(error)
             return np.zeros_like(self._vocabulary.text_mask)
+
+    def weigh(self, probability: float, mass: float | None) -> float:
+        """Takes the rule's way out if the mask is light, and lighter than the odds of not coming here."""
+        lead, self._lead = self._lead, probability if mass is None else 1.0
+        if mass is None or not self._moves or not 0 < lead < 1:
+            return probability
+        onward = lead * mass / (lead * mass + 1 - lead)
+        if onward >= 0.5 or mass >= LIGHT_MASK:
+            return probability * onward / lead
+        self._way_out = self._moves.way_out
+        return (1 - onward) / lead
 
     def accept(self, token: int) -> int | None:
         position = self._position
@@ -106,11 +123,12 @@ class AnswerGuide:
         return self._vocabulary.with_first_tokens(mask, pieces) if pieces else mask
 
     def _within(self, rule: RowRule) -> Mask:
-        self._moves, is_complete, barred = rule.moves(self._walk)
-        mask = self._vocabulary.mask_of(list(self._moves)) if is_complete else self._offered()
-        if barred:
-            mask = mask & ~self._vocabulary.mask_of(barred)
+        moves = self._moves = rule.moves(self._walk)
+        mask = self._vocabulary.mask_of(list(moves.by_token)) if moves.is_complete else self._offered()
+        if moves.barred:
+            mask = mask & ~self._vocabulary.mask_of(moves.barred)
         self.done = self._is_stranded = not mask.any()
+        self.weighing = None if self.done else moves.weighing
         return mask
 
     def _after_thinking(self, forced: Sequence[int]) -> None:
@@ -126,10 +144,12 @@ class AnswerGuide:
         piece = b"" if is_end else self._vocabulary.piece(token)
         move = None
         if self._moves:
-            move, self._moves = self._moves.get(token), {}
+            move, self._moves, self.weighing = self._moves.by_token.get(token), None, None
         step: Detour | Rejoin | None = None
         if self._detour:
             step = self._detour.take(piece, walk.fits)
+        elif self._way_out:
+            step, self._way_out = replace(self._way_out, dropped=len(piece)), None
         elif move and self._rule:
             step = self._rule.rejoin(walk, piece, move)
         elif leeway and (not has_token(state.strict, token) or leeway.doubts(piece, walk.text, self._row)):

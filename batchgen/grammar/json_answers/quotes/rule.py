@@ -2,6 +2,9 @@
 
 The grammar has any string there, and so is the same for all rows. The places where the quote so far occurs
 in the cell give the tokens that may follow.
+
+A model that opens a string may be about to invent a value, and a quote forced on it would then be any word at
+all. So where null is allowed too, the opening is weighed together with the quote's first token.
 """
 
 import re
@@ -15,11 +18,11 @@ from batchgen.grammar.decoding.row_rule import Move, Moves, without_short_steps
 from batchgen.grammar.decoding.vocabulary import Vocabulary, has_token
 from batchgen.grammar.decoding.walk import Walk
 from batchgen.grammar.detours import Rejoin
-from batchgen.grammar.json_answers.places import find_place
+from batchgen.grammar.json_answers.places import Place, find_place
 from batchgen.grammar.json_answers.punctuation import punctuate
 from batchgen.grammar.json_answers.quotes.source import QuotedCell
 from batchgen.grammar.json_answers.quotes.spans import quote_among
-from batchgen.grammar.schema.shapes import SchemaNode, Text
+from batchgen.grammar.schema.shapes import SchemaNode, Text, shape_admits
 
 _CLOSER = re.compile(rb'(.*)"([\]},]*\s*)', re.S)
 _REMEMBERED_CELLS = 16  # rows that share a cell are neighbours
@@ -37,6 +40,7 @@ class _Spot(NamedTuple):
     """What an answer's place in the grammar says, whatever the row."""
 
     quote: Text | None  # the one that is being written
+    may_be_null: bool  # that quote, or one that an opener begins
     openers: tuple[_Opener, ...] = ()
 
 
@@ -91,17 +95,18 @@ class QuoteRules:
         place = find_place(self.root, text)
         in_string = place is not None and place.begun.startswith('"')
         if place and in_string and (shape := quote_among(place.shapes)):
-            return _Spot(shape)
+            return _Spot(shape, _allows_null(place))
         walk.mask()
-        openers = []
+        openers, may_be_null = [], False
         for piece, token in self._with_quote_marks:
             if piece.count(b'"') > in_string and has_token(walk.state.strict, token):
                 for mark in re.finditer(b'"', piece):
                     inner = find_place(self.root, text + piece[: mark.end()])
                     if inner and inner.begun == '"' and (shape := quote_among(inner.shapes)):
                         openers.append(_Opener(token, shape, piece[mark.end() :]))
+                        may_be_null |= _allows_null(inner)
                         break
-        return _Spot(None, tuple(openers))
+        return _Spot(None, may_be_null, tuple(openers))
 
     @cached_property
     def _with_quote_marks(self) -> list[tuple[bytes, int]]:
@@ -128,12 +133,15 @@ class QuoteRule:
     sources: Mapping[str, QuotedCell]
 
     def moves(self, walk: Walk) -> Moves:
-        shape, openers = self.shared.spot(walk)
+        shape, may_be_null, openers = self.shared.spot(walk)
         if shape:
             source, written = self.sources[str(shape.quote)], _open_string(walk.text)
             if written:
                 return self.shared.moves(source, shape, written)
-            return self.shared.first_moves(source, shape)
+            first = self.shared.first_moves(source, shape)
+            # The model has read the opening quote mark already, and so reads an empty string for null.
+            null = Rejoin(walk.text[:-1] + b"null", added=b'"')
+            return first._replace(weighing="mask", way_out=null) if may_be_null else first
         if not openers:
             return _NO_MOVES
         taken, barred = {}, []
@@ -143,7 +151,7 @@ class QuoteRule:
                 taken[token] = Move(self.shared.vocabulary.piece(token))
             else:
                 barred.append(token)
-        return Moves(taken, is_complete=False, barred=barred)
+        return Moves(taken, is_complete=False, barred=barred, weighing="choice" if may_be_null else None)
 
     def rejoin(self, walk: Walk, piece: bytes, move: Move) -> Rejoin | None:
         if move.marks and not walk.fits(walk.text + piece):
@@ -152,6 +160,10 @@ class QuoteRule:
 
     def mend(self, closed: Closed) -> Closed | None:
         return self.shared.mend(closed, self.cells)
+
+
+def _allows_null(place: Place) -> bool:
+    return any(shape_admits(shape, None) for shape in place.shapes)
 
 
 def _open_string(text: bytes) -> bytes:
