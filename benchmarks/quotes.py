@@ -1,17 +1,22 @@
 """A job with and without `x-quote` on all its fields: exactness, accuracy, processor time and tokens.
 
-    python -m benchmarks.quotes docqa.yaml --column passage --rows 150 --input docqa.parquet docqa_zh.parquet
+    python -m benchmarks.quotes docqa.yaml --column passage --input docqa.parquet docqa_zh.parquet
     python -m benchmarks.quotes spans.yaml --column text --rows 150
 
-Rows that share the column's cell are taken together. Both forms run in this process, on one loaded model,
-in turns. The time is the least of the repeats.
+Rows that share the column's cell are taken together. Both forms run in this process, on one loaded model.
+They take turns step by step, so that both meet the same noise.
 """
 
 import argparse
 import json
+import sys
 import tempfile
+import threading
 import time
-from operator import itemgetter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -24,6 +29,45 @@ from batchgen.pipeline.runner import run_job
 from batchgen.questions.binding import load_formats
 from benchmarks.measure import accuracy, in_folder
 from benchmarks.models import pinned_settings
+
+
+class Turns:
+    """Lets one thread run at a time, the one that has had the least processor time."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[object, float] = {}
+        self._waiting: set[object] = set()
+        self._since: float | None = None  # when the running thread's turn began
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taking(self, name: object) -> Iterator[None]:
+        self.seconds[name] = 0.0
+        with self._changed:
+            self._wait(name)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._end(name)
+
+    def give_way(self, name: object) -> None:
+        with self._changed:
+            self._end(name)
+            self._wait(name)
+
+    def _wait(self, name: object) -> None:
+        self._waiting.add(name)
+        self._changed.wait_for(
+            lambda: self._since is None and name == min(self._waiting, key=self.seconds.get)
+        )
+        self._waiting.remove(name)
+        self._since = time.process_time()
+
+    def _end(self, name: object) -> None:
+        self.seconds[name] += time.process_time() - self._since
+        self._since = None
+        self._changed.notify_all()
 
 
 def first_cells(table: pa.Table, column: str, rows: int) -> pa.Table:
@@ -48,15 +92,16 @@ def exact_share(table: pa.Table, fields: list[str], column: str) -> float:
     return sum(verdicts) / max(len(verdicts), 1)
 
 
-def measure(job: Path, table: pa.Table, column: str, settings: list[str], quoted: bool) -> dict[str, object]:
+def measure(
+    job: Path, table: pa.Table, column: str, settings: list[str], turns: Turns, quoted: bool
+) -> dict[str, object]:
     fields = [field.name for field in load_formats(load_job(job))[None].fields]
     quotes = [f"schema.properties.{name}.x-quote={column}" for name in fields if quoted]
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(table, source := Path(folder, "rows.parquet"))
         loaded = load_job(job, settings=in_folder([*settings, *quotes, f"input={source}"], Path(folder)))
-        start = time.process_time()
-        summary = run_job(loaded, Options())
-        seconds = time.process_time() - start
+        with turns.taking(quoted):
+            summary = run_job(loaded, Options(watch=lambda _: turns.give_way(quoted)))
         output = pq.read_table(Path(folder, "out.parquet"))
     return {
         "x-quote": quoted,
@@ -64,7 +109,7 @@ def measure(job: Path, table: pa.Table, column: str, settings: list[str], quoted
         "ok": summary.ok,
         "exact": round(exact_share(output, fields, column), 4),
         "accuracy": round(accuracy(output) or 0, 4),
-        "cpu_seconds": round(seconds, 2),
+        "cpu_seconds": round(turns.seconds[quoted], 2),
         "computed_tokens": summary.computed_tokens,
         "output_tokens": summary.output_tokens,
     }
@@ -76,8 +121,7 @@ def main() -> None:
     )
     parser.add_argument("job", type=Path)
     parser.add_argument("--column", required=True, help="the one to quote")
-    parser.add_argument("--rows", type=int, default=150)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rows", type=int, default=sys.maxsize)
     parser.add_argument("--input", nargs="+", help="Parquet files beside the job, in place of its own")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
@@ -86,13 +130,10 @@ def main() -> None:
     for number, name in enumerate(arguments.input or [load_job(job).input.path]):
         table = first_cells(pq.read_table(job.parent / name), column, arguments.rows)
         if number == 0:  # so that neither form pays for loading the model, or for indexing its vocabulary
-            measure(job, table.slice(0, 1), column, settings, quoted=True)
-        turns = [
-            [measure(job, table, column, settings, quoted) for quoted in (False, True)]
-            for _ in range(arguments.repeats)
-        ]
-        for runs in zip(*turns, strict=True):
-            print(json.dumps({"input": name} | min(runs, key=itemgetter("cpu_seconds"))), flush=True)
+            measure(job, table.slice(0, 1), column, settings, Turns(), quoted=True)
+        with ThreadPoolExecutor(2) as threads:
+            for found in threads.map(partial(measure, job, table, column, settings, Turns()), (False, True)):
+                print(json.dumps({"input": name} | found), flush=True)
 
 
 if __name__ == "__main__":
