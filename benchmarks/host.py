@@ -61,6 +61,7 @@ class StandIn:
         from batchgen.engine.scheduler import Limits
         from batchgen.engine.speculation import Speculator
 
+        torch.set_num_threads(1)  # or the copy that stands in for an upload would leave threads spinning
         recorded, is_first, answers, wanted = self._recorded, not self._recorded, cycle(self._answers), {}
         replayed, cpu = iter(recorded), torch.device("cpu")
 
@@ -176,7 +177,7 @@ def case_of(job: Path, rows: int | None, settings: list[str], temperature: float
 
 
 def report(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    """`runs` has this checkout's, and maybe then the other's. Each figure is a median."""
+    """`runs` has this checkout's, and maybe then the other's. Each figure is a median, a ratio's of neighbours."""
     rates = {
         name: [round(statistics.median(run[key] for run in each)) for each in runs]
         for name, key in (("rows_per_second", "rate"), ("rows_per_processor_second", "processor_rate"))
@@ -184,7 +185,10 @@ def report(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
     found = {"prompt_tokens": runs[0][0]["prompt_tokens"], **rates}
     if len(runs) == 1:
         return found
-    ratios = [round(ours / theirs, 2) for ours, theirs in rates.values()]
+    ratios = [
+        round(statistics.median(ours[key] / theirs[key] for ours, theirs in zip(*runs, strict=True)), 2)
+        for key in ("rate", "processor_rate")
+    ]
     same = len({run["answers"] for each in runs for run in each}) == 1
     return found | {"speed": ratios[0], "processor_speed": ratios[1], "same_answers": same}
 
@@ -196,7 +200,7 @@ def main() -> None:
     parser.add_argument("--checkout", type=Path, help="another one, to compare with")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0, 0.7])
     parser.add_argument("--prefixes", type=int, nargs="+", default=[0], help="tokens to add before each row")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=15)
     arguments = parser.parse_args()
 
     context, pipes = multiprocessing.get_context("spawn"), []
