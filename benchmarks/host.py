@@ -177,7 +177,7 @@ def case_of(job: Path, rows: int | None, settings: list[str], temperature: float
 
 
 def report(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
-    """`runs` has this checkout's, and maybe then the other's. Each figure is a median, a ratio's of neighbours."""
+    """`runs` has this checkout's, and maybe then the other's. Figures are medians, of runs or of pairs."""
     rates = {
         name: [round(statistics.median(run[key] for run in each)) for each in runs]
         for name, key in (("rows_per_second", "rate"), ("rows_per_processor_second", "processor_rate"))

@@ -95,7 +95,7 @@ class OverlappingEngine(Engine):
             return False
         scheduler = self.scheduler
         room = max(0, scheduler.limits.max_sequences - len(scheduler.running))
-        ready = chain(scheduler.running, islice(scheduler.waiting, room))
+        ready = chain(islice(scheduler.waiting, room), scheduler.running)  # the longest first
         totals = accumulate(len(each.tokens) - each.num_computed for each in ready)
         return any(total >= self._step_cost for total in totals)
 

@@ -85,7 +85,11 @@ class AnswerGuide:
         if self._thought and self._start is None:
             self._after_thinking(self._thought.accept(token))
             return None
-        self._choices[position] = len(self._walk.text), self._detour.label if self._detour else b""
+        walk, detour = self._walk, self._detour
+        self._choices[position] = len(walk.text), detour.label if detour else b""
+        if not (detour or self._moves) and walk.take_plain(token):  # most of a string's tokens
+            self._announce((), walk.state.is_final)
+            return None
         try:
             return self._take(token)
         except Stuck as error:

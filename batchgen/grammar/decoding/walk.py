@@ -32,6 +32,15 @@ class Walk:
         self.text += self._vocabulary.piece(token) + text
         return forced
 
+    def take_plain(self, token: int) -> bool:
+        """Go on if the token is plain text, of a length that others have been seen to have here."""
+        length = self._vocabulary.plain_length(token)
+        if step := length and self.state.edges.get(-length):
+            self.state = step[2]
+            self.tokens.append(token)
+            self.text += self._vocabulary.piece(token)
+        return bool(step)
+
     def fits(self, text: bytes, *, whole: bool = False) -> bool:
         walk = self if text.startswith(self.text) else Walk(self._graph, self._vocabulary)
         more = self._vocabulary.encode(text[len(walk.text) :])

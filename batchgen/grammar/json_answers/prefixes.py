@@ -18,6 +18,8 @@ def summarise_json(root: SchemaNode, prefix: bytes) -> PrefixSummary | None:
     partial = read_partial(text)
     if partial.text != text:
         return None
+    if partial.tail.startswith(("[", "{")):  # the answer has ended
+        return PrefixSummary(b"[]")
     starts = [*(frame.start for frame in partial.frames), len(text) - len(partial.tail)]
     node: SchemaNode | None = root
     outline, depth = "", 0
