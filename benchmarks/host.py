@@ -91,7 +91,7 @@ def _results(step: Any, wanted: dict[Any, bytes], vocabulary: Any) -> Any:
     """What the card would send down for the step, as `Choosing.launch` lays it out."""
     import numpy as np
 
-    wide, narrow = [], []
+    wide, narrow, is_weighed = [], [], False
     for chunk in step.choosing:
         sequence = chunk.sequence
         for choice in (sequence.choice, *chunk.draft.choices):
@@ -102,10 +102,11 @@ def _results(step: Any, wanted: dict[Any, bytes], vocabulary: Any) -> Any:
                 liked = [*vocabulary.encode(rest)[:1], *vocabulary.encode(b'"'), *vocabulary.end_tokens]
                 token = next(filter(choice.allows, liked), None)
                 wide += [vocabulary.tokens_in(choice.mask)[0] if token is None else token, 1.0]
+                is_weighed |= getattr(choice, "weighs_mask", False)  # which another checkout may lack
             else:
                 pieces = map(vocabulary.piece, choice.few.tolist())
                 narrow += [MARGIN * len(piece) * rest.startswith(piece) for piece in pieces]
-    return np.array(wide + narrow, np.float32)
+    return np.array(wide + [1.0] * (len(wide) // 2 * is_weighed) + narrow, np.float32)
 
 
 def measure(case: Case, stand_ins: dict[Case, StandIn]) -> dict[str, Any]:
@@ -203,6 +204,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     arguments = parser.parse_args()
 
+    if arguments.checkout and not (arguments.checkout / "batchgen").is_dir():
+        parser.error(f"{arguments.checkout} is not a checkout")
     context, pipes = multiprocessing.get_context("spawn"), []
     for checkout in filter(None, [Path(__file__).parents[1], arguments.checkout]):
         ours, theirs = context.Pipe()
@@ -212,9 +215,9 @@ def main() -> None:
     for (job, rows), temperature in product(arguments.jobs, arguments.temperatures):
         cases = [case_of(job, rows, arguments.set, temperature, prefix) for prefix in arguments.prefixes]
         runs: dict[Case, list[list[dict[str, Any]]]] = {case: [[] for _ in pipes] for case in cases}
-        for _, case, (number, pipe) in product(range(arguments.repeats), cases, enumerate(pipes)):
-            pipe.send(case)
-            runs[case][number].append(pipe.recv())
+        for repeat, case, turn in product(range(arguments.repeats), cases, range(len(pipes))):
+            pipes[number := (turn + repeat) % len(pipes)].send(case)
+            runs[case][number].append(pipes[number].recv())
         for each in runs.values():
             print(json.dumps({"job": job.stem, "temperature": temperature} | report(each)), flush=True)
 

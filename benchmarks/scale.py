@@ -33,7 +33,7 @@ LABELS = [f"{first}_{second}_request" for first in WORDS[:7] for second in WORDS
 
 
 class ScriptedEngine:
-    kernels, precision = "scripted", "none"
+    kernels, precision, stands_idle = "scripted", "none", False
 
     def __init__(self) -> None:
         self.totals = Totals()
@@ -54,9 +54,6 @@ class ScriptedEngine:
 
     def cancel(self) -> None:
         self._requests = []
-
-    def begin_step(self) -> None:
-        pass
 
     def step(self) -> list[Completion]:
         start = time.perf_counter()

@@ -80,15 +80,17 @@ class LocalAnswerer:
         usage, totals = self._usage, self._engine.totals
         before = replace(totals)
         completions = self._engine.step()
-        self._most_ahead = max(self._most_ahead, -(-len(completions) // WINDOW_PROMPTS))
-        self._fill(self._most_ahead)
-        self._engine.begin_step()  # so that a GPU is busy while the answers are validated, checked and saved
+        if completions and self._engine.stands_idle:  # a GPU can work while they are validated
+            self._fill(0)
+            self._engine.begin_step()
         finished = [self._finish(completion) for completion in completions]
         for question in {each.prompt.question for each in finished}:
             local(question.model).check_not_overwritten()
         usage.computed_tokens += totals.computed_tokens - before.computed_tokens
         usage.drafted_tokens += totals.drafted_tokens - before.drafted_tokens
         usage.accepted_tokens += totals.accepted_tokens - before.accepted_tokens
+        self._most_ahead = max(self._most_ahead, -(-len(finished) // WINDOW_PROMPTS))
+        self._fill(self._most_ahead)
         return finished
 
     def cancel(self) -> None:

@@ -76,6 +76,11 @@ class Engine:
         """Whether the next step could use more requests than are waiting."""
         return self.scheduler.hungry and len(self._ready) < self.scheduler.capacity
 
+    @property
+    def stands_idle(self) -> bool:
+        """Whether it has a device that works by itself, and no step on it."""
+        return False
+
     def submit(self, request: Request) -> None:
         if not request.prompt:
             raise ValueError("a prompt needs at least one token")
@@ -97,7 +102,7 @@ class Engine:
         return self._end_step()
 
     def begin_step(self) -> None:
-        """Has a device work on the next step while the caller is busy. The CPU cannot do both."""
+        """If it `stands_idle`, has the device work on the next step while the caller is busy."""
 
     def keep_cache(self) -> None:
         """For a caller that depends on `cache`, which from now on stays the same object."""

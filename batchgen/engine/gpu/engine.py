@@ -49,7 +49,11 @@ class OverlappingEngine(Engine):
         self.overlapped_steps = 0
         self._step_cost = step_cost
         self._flight: _Flight | None = None
-        self._failure: Exception | None = None  # of `begin_step`
+        self._failure: BaseException | None = None  # of `begin_step`
+
+    @property
+    def stands_idle(self) -> bool:
+        return self._flight is None
 
     def step(self) -> list[Completion]:
         """Launch a step, and return the requests that the one before it has finished."""
@@ -67,12 +71,12 @@ class OverlappingEngine(Engine):
         return self._end_step()
 
     def begin_step(self) -> None:
-        """The next `step` raises a failure, so that the caller can save what it holds."""
-        try:
-            if not self._flight:
+        """The next `step` raises a failure or an interrupt, so that the caller can save what it holds."""
+        if self.busy:  # or no `step` might follow
+            try:
                 self._take_off_alone()
-        except Exception as error:
-            self._failure = error
+            except BaseException as error:
+                self._failure = error
 
     def _take_off_alone(self) -> None:
         if (step := self._schedule_beside(set()) or self.scheduler.schedule()).chunks:

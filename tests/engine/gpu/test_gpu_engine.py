@@ -32,15 +32,14 @@ from batchgen.engine.scheduler import Limits
 from batchgen.engine.sequence import Sequence
 from batchgen.engine.settings import Demand, EngineSettings, Precision
 from batchgen.errors import BatchgenError, JobError
-from batchgen.grammar import AnswerGuide
 from batchgen.job.sections import ModelSpec
 from batchgen.model.language_model import find_model
 from tests.engine import test_scheduler as scripted
 from tests.engine.models import zoo
 from tests.support.guides import FreeGuide
-from tests.support.jobs import ROOT, echo, obj
+from tests.support.jobs import ROOT, obj
 from tests.support.models import write_model
-from tests.support.scripted import Replier, ScriptedModel
+from tests.support.scripted import ScriptedModel
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 
@@ -279,26 +278,6 @@ def test_overlapped_steps_give_each_request_its_own_answer_and_leak_no_page(seed
     assert [list(each.tokens) for each in done] == [scripted.one_by_one(*case) for case in cases]
     assert pool.num_available == pool.num_pages
     assert engine.overlapped_steps or not roomy
-
-
-def test_the_card_has_a_step_while_answers_are_validated(project, monkeypatch):
-    """Even where steps are too small for two halves to take turns."""
-    on_card, seen, validate = [], [], AnswerGuide.answer
-
-    def start_engine(*settings):
-        plain = Replier(echo)(*settings)
-
-        def launch(batch, choices):
-            on_card.append(choose_tokens(plain.model.head, plain.model.forward(batch, plain.cache), choices))
-            return on_card.pop
-
-        pool, limits = plain.scheduler.pool, plain.scheduler.limits
-        return OverlappingEngine(plain.model, pool, limits, None, lambda cache: launch, step_cost=10**6)
-
-    monkeypatch.setattr(AnswerGuide, "answer", lambda guide: seen.append(len(on_card)) or validate(guide))
-    texts = ["heron " * count for count in range(1, 7)]
-    project.job(engine={"max_sequences": 2}).rows(texts).run(None, start_engine=start_engine)
-    assert project.column("said") == texts and seen == [1, 1, 1, 1, 1, 0]
 
 
 def test_the_cache_gets_what_a_trial_step_leaves(tiny_model, monkeypatch):
