@@ -20,7 +20,7 @@ from batchgen.errors import BatchgenError
 
 # In seconds. They are counted in the watcher's ticks, so that time spent suspended does not count.
 LONGEST_SILENCE = 30
-LONGEST_WAIT = 600  # for a step while every process is alive, and for a heartbeat that loading holds up
+LONGEST_WAIT = 600  # for a step while every process is alive, or for the followers to load
 _TICK, _HEARTBEAT, _IDLE, _LAST_WORDS, _LONGEST_ABORT = 0.1, 0.2, 1, 2, 10
 
 _MEMORY_ADVICE = (
@@ -34,8 +34,7 @@ class _Follower:
     rank: int
     process: subprocess.Popen[bytes]
     pipe: Connection  # it sends whether it is ready, as its heartbeat, and at last what went wrong
-    heard_at: float
-    is_ready: bool = False
+    heard_at: float | None = None  # None until it is ready, since loading may hold the heartbeat up
 
 
 class Followers:
@@ -62,7 +61,7 @@ class Followers:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", code], stdin=theirs.fileno(), stdout=2, start_new_session=True
             )
-        self._all.append(_Follower(len(self._all) + 1, process, pipe, self._clock))
+        self._all.append(_Follower(len(self._all) + 1, process, pipe))
         with self.in_step():
             pipe.send(assignment)
 
@@ -72,9 +71,10 @@ class Followers:
 
     def meet(self, join: Callable[[], None]) -> None:
         """Once all are ready. Nothing can interrupt `join`, so it gets a thread that can be left behind."""
-        while not all(each.is_ready for each in self._all):
-            self._over.wait(_TICK)
-            self.raise_problem()
+        with self.awaited():
+            while not all(each.heard_at is not None for each in self._all):
+                self._over.wait(_TICK)
+                self.raise_problem()
         joined: futures.Future[None] = futures.Future()
 
         def run() -> None:
@@ -141,7 +141,7 @@ class Followers:
                 if problem := self._listen(each):
                     self.dismiss(f"shard {each.rank}: {problem}")
             if self._clock - min(self._waits, default=self._clock) > LONGEST_WAIT:
-                self.dismiss(f"a step took over {LONGEST_WAIT} seconds. Finished answers are saved.")
+                self.dismiss(f"it was waited for over {LONGEST_WAIT} seconds. Finished answers are saved.")
         self._abort()
         for process in self.processes:
             process.wait()
@@ -151,13 +151,11 @@ class Followers:
             while follower.pipe.poll():
                 if isinstance(message := follower.pipe.recv(), str):
                     return message
-                follower.heard_at, follower.is_ready = self._clock, message
+                follower.heard_at = self._clock if message else None
         except (EOFError, OSError):
             return f"its process died. {_MEMORY_ADVICE}"
-        if self._clock - follower.heard_at > (
-            limit := LONGEST_SILENCE if follower.is_ready else LONGEST_WAIT
-        ):
-            return f"its process has not answered for {limit} seconds. Finished answers are saved."
+        if follower.heard_at is not None and self._clock - follower.heard_at > LONGEST_SILENCE:
+            return f"its process has not answered for {LONGEST_SILENCE} seconds. Finished answers are saved."
         return None
 
 

@@ -101,7 +101,7 @@ def test_a_follower_that_freezes_while_it_loads_is_not_waited_for_without_end(mo
     group.start(hold_shard, None)
     group.processes[0].send_signal(signal.SIGSTOP)
     monkeypatch.setattr(followers, "LONGEST_WAIT", 1)
-    with pytest.raises(BatchgenError, match="shard 1: its process has not answered for 1 seconds"):
+    with pytest.raises(BatchgenError, match="a shard of the model failed: it was waited for over 1 seconds"):
         group.meet(lambda: None)
 
 
