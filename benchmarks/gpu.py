@@ -75,7 +75,7 @@ LOADS = {
 
 
 class Scripted:
-    weighing = None
+    wants_odds = wants_mass = False
 
     def __init__(self, script: str, masks: dict[str, NDArray[np.uint32]]) -> None:
         self._rest, self._masks = script, masks

@@ -92,6 +92,13 @@ def exact_share(table: pa.Table, fields: list[str], column: str) -> float:
     return sum(verdicts) / max(len(verdicts), 1)
 
 
+def recall(table: pa.Table, fields: list[str]) -> float:
+    """Of the gold values that are not NULL, those that were matched."""
+    pairs = [(row[name], row[f"gold_{name}"]) for row in table.to_pylist() for name in fields]
+    verdicts = [answer == gold for answer, gold in pairs if gold is not None]
+    return sum(verdicts) / max(len(verdicts), 1)
+
+
 def measure(
     job: Path, table: pa.Table, column: str, settings: list[str], turns: Turns, quoted: bool
 ) -> dict[str, object]:
@@ -109,6 +116,7 @@ def measure(
         "ok": summary.ok,
         "exact": round(exact_share(output, fields, column), 4),
         "accuracy": round(accuracy(output) or 0, 4),
+        "recall": round(recall(output, fields), 4),
         "cpu_seconds": round(turns.seconds[quoted], 2),
         "computed_tokens": summary.computed_tokens,
         "output_tokens": summary.output_tokens,

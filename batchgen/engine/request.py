@@ -1,8 +1,8 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,8 +19,12 @@ class Guide(Protocol):
         """Whether the answer has ended, well or badly."""
 
     @property
-    def weighing(self) -> Literal["choice", "mask"] | None:
-        """After `allowed`, whether `weigh` is to precede `accept`, and with "mask", to be given the mass."""
+    def wants_odds(self) -> bool:
+        """After `allowed`, whether `hear_odds` is to precede `accept`. It does if the tokens are few."""
+
+    @property
+    def wants_mass(self) -> bool:
+        """After `allowed`, whether `weigh` is to precede `accept`."""
 
     def forced(self) -> Sequence[int]:
         """Consume and return the tokens that come next whatever the model thinks."""
@@ -32,8 +36,11 @@ class Guide(Protocol):
         No bit is set only when the guide has failed, and `done` is then true.
         """
 
-    def weigh(self, probability: float, mass: float | None) -> float:
-        """Hear the coming token's `Decision`. Returns the factor that it adds to the answer's probability."""
+    def hear_odds(self, odds: Mapping[int, float]) -> None:
+        """Each allowed token's probability."""
+
+    def weigh(self, probability: float, mass: float) -> float:
+        """Hear these of the coming token's `Decision`. Returns the probability to record for it."""
 
     def accept(self, token: int) -> int | None:
         """Consume one of the allowed tokens. Returns another if the model is to read that in its place."""
@@ -45,7 +52,7 @@ class Guide(Protocol):
 class AnyToken:
     """A guide that allows everything and never ends."""
 
-    done, weighing = False, None
+    done = wants_odds = wants_mass = False
 
     def __init__(self, width: int) -> None:
         bits = np.arange(width + -width % 32) < width
@@ -57,7 +64,10 @@ class AnyToken:
     def allowed(self) -> NDArray[np.uint32]:
         return self._mask
 
-    def weigh(self, probability: float, mass: float | None) -> float:
+    def hear_odds(self, odds: Mapping[int, float]) -> None:
+        pass
+
+    def weigh(self, probability: float, mass: float) -> float:
         return probability
 
     def accept(self, token: int) -> None:
@@ -99,7 +109,7 @@ class Decision:
     """One of the model's choices. Probabilities are among the allowed tokens, at a temperature of 1."""
 
     position: int  # in the output
-    probability: float  # of the token that was chosen, after steering
+    probability: float  # of the token that was chosen, after steering and `Guide.weigh`
     allowed: NDArray[np.intp] | None = None  # when they were few
     unsteered: NDArray[np.float32] | None = None  # their probabilities
     mass: float | None = None  # of the allowed tokens among all, where the guide weighs its mask

@@ -66,12 +66,7 @@ class Sequence:
 
     def choose(self, token: int, decision: Decision | None = None) -> None:
         if decision is not None:
-            if self.guide.weighing:
-                decision = replace(
-                    decision, probability=self.guide.weigh(decision.probability, decision.mass)
-                )
-            if self.request.record:
-                self.decisions.append(decision)
+            self._note(decision)
         other = self.guide.accept(token)
         self.tokens.append(token if other is None else other)
         self._jump_to_next_choice()
@@ -87,6 +82,16 @@ class Sequence:
     def completion(self, error: str | None = None) -> Completion:
         return Completion(self.request, self.output, self.num_forced, error, self.decisions, self.num_shared)
 
+    def _note(self, decision: Decision) -> None:
+        if self.guide.wants_odds and decision.allowed is not None and decision.unsteered is not None:
+            self.guide.hear_odds(
+                dict(zip(decision.allowed.tolist(), decision.unsteered.tolist(), strict=True))
+            )
+        if decision.mass is not None:
+            decision = replace(decision, probability=self.guide.weigh(decision.probability, decision.mass))
+        if self.request.record:
+            self.decisions.append(decision)
+
     def _jump_to_next_choice(self) -> None:
         request, guide, tokens = self.request, self.guide, self.tokens
         while True:
@@ -98,12 +103,12 @@ class Sequence:
             if guide.done or position >= request.max_tokens:
                 break
             mask = guide.allowed()
-            weighs_mask = guide.weighing == "mask"
+            weighs_mask = guide.wants_mass
             few = None if weighs_mask else self._memo.few_tokens(mask)
             if few is None or len(few) > 1:
                 bias = request.steering(guide, few) if request.steering and few is not None else None
                 uniform = self._uniform() if request.sampling.temperature else 0.0
-                record = request.record or guide.weighing is not None
+                record = request.record or guide.wants_odds or weighs_mask
                 self.choice = Choice(
                     position, mask, few, bias, request.sampling, uniform, record, weighs_mask
                 )

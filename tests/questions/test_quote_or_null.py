@@ -10,6 +10,7 @@ from batchgen.engine.core import Engine
 from batchgen.engine.pages import PagePool
 from batchgen.engine.scheduler import Limits
 from batchgen.engine.speculation import Guess, Speculator
+from benchmarks.models import SMOL, pinned
 from tests.support.jobs import obj
 from tests.support.scripted import ScriptedModel
 
@@ -18,7 +19,7 @@ MAYBE = {"type": ["string", "null"], "x-quote": "text"}
 
 
 def believing(answers, draft=None):
-    """An engine starter whose model writes each of the answers, byte by byte, with the given probability."""
+    """An engine starter whose model writes each of the answers with the given probability."""
 
     def start(model, precision, settings, demand):
         vocabulary = model.vocabulary
@@ -28,12 +29,12 @@ def believing(answers, draft=None):
             weights = np.full(model.config.vocab_size, 1e-12)
             for text, weight in answers.items():
                 if (rest := text.encode().removeprefix(written)) != text.encode() or not written:
-                    weights[vocabulary.encode(rest[:1]) or model.end_tokens] += weight
+                    weights[vocabulary.encode(rest)[:1] or model.end_tokens] += weight
             return np.log(weights)
 
         def guesses(origin, ahead):
             rest = draft.encode().removeprefix(vocabulary.decode(ahead.output))
-            return [Guess(token, "scripted") for token in vocabulary.encode(rest[:1])]
+            return [Guess(token, "scripted") for token in vocabulary.encode(rest)[:1]]
 
         drafter = SimpleNamespace(prepare=len, guesses=guesses, remember=len)
         speculator = Speculator(drafter, 10**6) if draft else None
@@ -91,3 +92,29 @@ def test_the_model_reads_on_from_an_empty_string(project):
     project.job(schema=obj(a=MAYBE, b=QUOTE)).rows(["5 of us"]).run(None, start_engine=model)
     [row] = project.table().select(["a", "b", "_spans"]).to_pylist()
     assert row == {"a": None, "b": "us", "_spans": [{"path": "/b", "column": "text", "start": 5, "end": 7}]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "values", "expected"),
+    [
+        (MAYBE, {'"$100"': 0.6, "null": 0.4}, None),  # the opening token has the sign
+        ({"anyOf": [MAYBE, {"type": "boolean"}]}, {'"nine"': 0.55, "true": 0.449, "null": 0.001}, '"900"'),
+        ({"type": "array", "items": MAYBE}, {'["nine"]': 0.55, "[]": 0.45}, ["900"]),
+    ],
+)
+def test_only_the_odds_of_null_count_for_null_among_a_real_vocabulary_s_openings(
+    project, shape, values, expected
+):
+    values = values | {'"900"': 1e-4, '["900"]': 1e-4}
+    model = believing({f'{{"a": {value}}}': weight for value, weight in values.items()})
+    project.job(model=pinned(SMOL), schema=obj(a=shape)).rows(["a deposit of $900"])
+    assert project.run(None, start_engine=model).ok == 1 and project.column("a") == [expected]
+
+
+def test_a_list_without_repeats_is_given_no_second_null(project):
+    items = {"type": "array", "items": MAYBE, "uniqueItems": True, "minItems": 2}
+    values = {"null": 0.2, '"nine"': 0.79, '"5"': 0.01}
+    model = believing({f'{{"a": [null, {value}]}}': weight for value, weight in values.items()})
+    assert project.job(schema=obj(a=items)).rows(["5 of us"]).run(None, start_engine=model).ok == 1
+    assert project.column("a") == [[None, "5"]]

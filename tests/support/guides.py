@@ -6,7 +6,7 @@ import numpy as np
 class FreeGuide:
     """Allows every token, or the listed ones, until the token `end`."""
 
-    weighing = None
+    wants_odds = wants_mass = False
 
     def __init__(self, width, end=None, only=None):
         self.done = False

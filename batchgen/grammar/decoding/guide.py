@@ -1,7 +1,7 @@
 """One answer, from the model's first token to the row's text."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Self
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from batchgen.grammar.adjustments import Adjustment, explain
 from batchgen.grammar.answer import ADJUSTED, Answer
-from batchgen.grammar.decoding.row_rule import NOTHING_FITS, Moves, RowRule, Weighing
+from batchgen.grammar.decoding.forks import Fork
+from batchgen.grammar.decoding.row_rule import NOTHING_FITS, Move, RowRule
 from batchgen.grammar.decoding.thinking import Thought
 from batchgen.grammar.decoding.vocabulary import Mask, has_token
 from batchgen.grammar.decoding.walk import Walk
@@ -17,9 +18,6 @@ from batchgen.grammar.detours import Detour, Rejoin, Stuck, common_length
 
 if TYPE_CHECKING:
     from batchgen.grammar.decoding.constraint import Constraint
-
-# A model that would reword what the mask has, as "five" for "5", still gives the mask more than this.
-LIGHT_MASK = 0.05
 
 
 class AnswerGuide:
@@ -30,15 +28,15 @@ class AnswerGuide:
     """
 
     def __init__(self, constraint: "Constraint", budget: int, row: str, rule: RowRule | None) -> None:
-        self.done = False
-        self.weighing: Weighing = None
+        self.done = self.wants_odds = self.wants_mass = False
         self._constraint = constraint
         self._language, self._vocabulary = constraint.language, constraint.vocabulary
         self._budget = budget
         self._row = row
         self._rule = rule
-        self._moves: Moves | None = None  # those that the rule has just allowed
-        self._lead = 1.0  # the probability of the last choice that was weighed
+        self._moves: Mapping[int, Move] = {}  # the tokens that the rule has just allowed
+        self._odds: Mapping[int, float] = {}  # of the choice that is being made
+        self._fork: Fork | None = None  # the last choice, if its move has a way out
         self._way_out: Rejoin | None = None  # to take in place of the next token
         self._is_stranded = False  # the rule allowed none
         self._thought = Thought(constraint.thinking, self._vocabulary) if constraint.thinking else None
@@ -68,16 +66,13 @@ class AnswerGuide:
             self._fail(error)
             return np.zeros_like(self._vocabulary.text_mask)
 
-    def weigh(self, probability: float, mass: float | None) -> float:
-        """Takes the rule's way out if the mask is light, and lighter than the odds of not coming here."""
-        lead, self._lead = self._lead, probability if mass is None else 1.0
-        if mass is None or not self._moves or not 0 < lead < 1:
-            return probability
-        onward = lead * mass / (lead * mass + 1 - lead)
-        if onward >= 0.5 or mass >= LIGHT_MASK:
-            return probability * onward / lead
-        self._way_out = self._moves.way_out
-        return (1 - onward) / lead
+    def hear_odds(self, odds: Mapping[int, float]) -> None:
+        self._odds = odds
+
+    def weigh(self, probability: float, mass: float) -> float:
+        assert self._fork
+        self._way_out, factor = self._fork.weigh(probability, mass)
+        return factor
 
     def accept(self, token: int) -> int | None:
         position = self._position
@@ -127,12 +122,13 @@ class AnswerGuide:
         return self._vocabulary.with_first_tokens(mask, pieces) if pieces else mask
 
     def _within(self, rule: RowRule) -> Mask:
-        moves = self._moves = rule.moves(self._walk)
-        mask = self._vocabulary.mask_of(list(moves.by_token)) if moves.is_complete else self._offered()
-        if moves.barred:
-            mask = mask & ~self._vocabulary.mask_of(moves.barred)
+        self._moves, is_complete, barred = rule.moves(self._walk)
+        mask = self._vocabulary.mask_of(list(self._moves)) if is_complete else self._offered()
+        if barred:
+            mask = mask & ~self._vocabulary.mask_of(barred)
         self.done = self._is_stranded = not mask.any()
-        self.weighing = None if self.done else moves.weighing
+        self.wants_odds = not is_complete and any(move.way_out for move in self._moves.values())
+        self.wants_mass = self._fork is not None and not self.done
         return mask
 
     def _after_thinking(self, forced: Sequence[int]) -> None:
@@ -148,7 +144,8 @@ class AnswerGuide:
         piece = b"" if is_end else self._vocabulary.piece(token)
         move = None
         if self._moves:
-            move, self._moves, self.weighing = self._moves.by_token.get(token), None, None
+            move, self._moves = self._moves.get(token), {}
+            self._note_fork(move, piece)
         step: Detour | Rejoin | None = None
         if self._detour:
             step = self._detour.take(piece, walk.fits)
@@ -168,6 +165,13 @@ class AnswerGuide:
         if self._left <= 0:
             self._rejoin(step.cut(walk.fits), piece)
         return first
+
+    def _note_fork(self, move: Move | None, piece: bytes) -> None:
+        odds, self._odds, self._fork = self._odds, {}, None
+        self.wants_odds = self.wants_mass = False
+        if move and move.way_out:
+            pieces = [(self._vocabulary.piece(token), odd) for token, odd in odds.items()]
+            self._fork = Fork.at(self._walk.text, piece, move.way_out, pieces)
 
     def _rejoin(self, end: Rejoin, piece: bytes) -> int | None:
         if not end.text.startswith(self._walk.text):

@@ -1,7 +1,7 @@
 """What one row's own cells allow of its answer, within the grammar that all rows share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from batchgen.grammar.answer import Cells, Closed
 from batchgen.grammar.decoding.vocabulary import Vocabulary
@@ -10,22 +10,19 @@ from batchgen.grammar.detours import Rejoin, common_length
 
 NOTHING_FITS = "the row has no words to quote that are of a length that the schema allows"
 
-Weighing = Literal["choice", "mask"] | None  # as the engine's `Guide` has it
-
 
 class Move(NamedTuple):
     """What a token stands for."""
 
     text: bytes
     marks: bytes = b""  # punctuation after it, which the grammar may not have
+    way_out: Rejoin | None = None  # in its place, should the model then want nothing that the rule allows
 
 
 class Moves(NamedTuple):
     by_token: Mapping[int, Move]
     is_complete: bool = True  # or else the grammar's other tokens are allowed too
     barred: Sequence[int] = ()  # but for these
-    weighing: Weighing = None
-    way_out: Rejoin | None = None  # in place of any move, if the mask's weight shows that none was meant
 
 
 class RowRule(Protocol):

@@ -4,7 +4,7 @@ The grammar has any string there, and so is the same for all rows. The places wh
 in the cell give the tokens that may follow.
 
 A model that opens a string may be about to invent a value, and a quote forced on it would then be any word at
-all. So where null is allowed too, the opening is weighed together with the quote's first token.
+all. So where null is allowed too, that is the opening's way out.
 """
 
 import re
@@ -22,7 +22,7 @@ from batchgen.grammar.json_answers.places import Place, find_place
 from batchgen.grammar.json_answers.punctuation import punctuate
 from batchgen.grammar.json_answers.quotes.source import QuotedCell
 from batchgen.grammar.json_answers.quotes.spans import quote_among
-from batchgen.grammar.schema.shapes import SchemaNode, Text, shape_admits
+from batchgen.grammar.schema.shapes import Array, SchemaNode, Text, shape_admits
 
 _CLOSER = re.compile(rb'(.*)"([\]},]*\s*)', re.S)
 _REMEMBERED_CELLS = 16  # rows that share a cell are neighbours
@@ -34,13 +34,13 @@ class _Opener(NamedTuple):
     token: int
     shape: Text
     written: bytes  # what it has of the quote
+    null: bytes | None  # what to write instead of it, for null
 
 
 class _Spot(NamedTuple):
     """What an answer's place in the grammar says, whatever the row."""
 
     quote: Text | None  # the one that is being written
-    may_be_null: bool  # that quote, or one that an opener begins
     openers: tuple[_Opener, ...] = ()
 
 
@@ -95,18 +95,18 @@ class QuoteRules:
         place = find_place(self.root, text)
         in_string = place is not None and place.begun.startswith('"')
         if place and in_string and (shape := quote_among(place.shapes)):
-            return _Spot(shape, _allows_null(place))
+            return _Spot(shape)
         walk.mask()
-        openers, may_be_null = [], False
+        openers = []
         for piece, token in self._with_quote_marks:
             if piece.count(b'"') > in_string and has_token(walk.state.strict, token):
                 for mark in re.finditer(b'"', piece):
                     inner = find_place(self.root, text + piece[: mark.end()])
                     if inner and inner.begun == '"' and (shape := quote_among(inner.shapes)):
-                        openers.append(_Opener(token, shape, piece[mark.end() :]))
-                        may_be_null |= _allows_null(inner)
+                        null = piece[: mark.start()] + b"null" if _may_be_null(inner) else None
+                        openers.append(_Opener(token, shape, piece[mark.end() :], null))
                         break
-        return _Spot(None, may_be_null, tuple(openers))
+        return _Spot(None, tuple(openers))
 
     @cached_property
     def _with_quote_marks(self) -> list[tuple[bytes, int]]:
@@ -133,25 +133,24 @@ class QuoteRule:
     sources: Mapping[str, QuotedCell]
 
     def moves(self, walk: Walk) -> Moves:
-        shape, may_be_null, openers = self.shared.spot(walk)
+        shape, openers = self.shared.spot(walk)
         if shape:
             source, written = self.sources[str(shape.quote)], _open_string(walk.text)
             if written:
                 return self.shared.moves(source, shape, written)
-            first = self.shared.first_moves(source, shape)
-            # The model has read the opening quote mark already, and so reads an empty string for null.
-            null = Rejoin(walk.text[:-1] + b"null", added=b'"')
-            return first._replace(weighing="mask", way_out=null) if may_be_null else first
+            return self.shared.first_moves(source, shape)
         if not openers:
             return _NO_MOVES
         taken, barred = {}, []
-        for token, shape, written in openers:
+        for token, shape, written, null in openers:
             source = self.sources[str(shape.quote)]
             if written in source.data and any(source.windows(shape.strings, written)):
-                taken[token] = Move(self.shared.vocabulary.piece(token))
+                # The model cannot unread the opening, and so reads the string's end.
+                way_out = Rejoin(walk.text + null, added=b'"') if null else None
+                taken[token] = Move(self.shared.vocabulary.piece(token), way_out=way_out)
             else:
                 barred.append(token)
-        return Moves(taken, is_complete=False, barred=barred, weighing="choice" if may_be_null else None)
+        return Moves(taken, is_complete=False, barred=barred)
 
     def rejoin(self, walk: Walk, piece: bytes, move: Move) -> Rejoin | None:
         if move.marks and not walk.fits(walk.text + piece):
@@ -162,8 +161,11 @@ class QuoteRule:
         return self.shared.mend(closed, self.cells)
 
 
-def _allows_null(place: Place) -> bool:
-    return any(shape_admits(shape, None) for shape in place.shapes)
+def _may_be_null(place: Place) -> bool:
+    """Not in a list without repeats, where a second null might spoil the answer."""
+    outer = (shape for container in place.containers for shape in container.shapes)
+    is_unique = any(isinstance(shape, Array) and shape.unique for shape in outer)
+    return not is_unique and any(shape_admits(shape, None) for shape in place.shapes)
 
 
 def _open_string(text: bytes) -> bytes:
