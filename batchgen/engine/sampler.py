@@ -107,17 +107,22 @@ def _among_many(logits: Logits, choice: Choice) -> Chosen:
     token = int(logits.argmax())
     if not logits[token] < np.inf:
         return None, None
-    if choice.sampling.temperature or not choice.allows(token):  # else the mask needs no unpacking
+    peak = logits[token]
+    if (
+        choice.sampling.temperature or choice.weighs_mask or not choice.allows(token)
+    ):  # else nothing is unpacked
         bits = np.unpackbits(choice.mask.view(np.uint8), count=len(logits), bitorder="little")
         allowed = bits.view(np.bool_).nonzero()[0]
-        token = int(allowed[_pick(logits[allowed], choice)])
+        token = int(allowed[index := _pick(own := logits[allowed], choice)])
+        if choice.weighs_mask:
+            mass = float(np.exp(own - peak).sum() / np.exp(logits - peak).sum())
+            return token, Decision(choice.position, float(_softmax(own)[index]), mass=mass)
     if not choice.record:
         return token, None
     rivals = (logits > logits[token] - NEGLIGIBLE).nonzero()[0]
     rivals = rivals[choice.mask[rivals >> 5] >> (rivals & 31) & 1 == 1]
-    probability = 1 / max(float(np.exp(np.minimum(logits[rivals] - logits[token], 60)).sum()), 1.0)
-    mass = float(_softmax(logits)[token]) / probability if choice.weighs_mask else None
-    return token, Decision(choice.position, probability, mass=mass)
+    mass = float(np.exp(np.minimum(logits[rivals] - logits[token], 60)).sum())
+    return token, Decision(choice.position, 1 / max(mass, 1.0))
 
 
 def _softmax(logits: Logits) -> Logits:

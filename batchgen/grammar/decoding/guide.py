@@ -123,7 +123,7 @@ class AnswerGuide:
 
     def _within(self, rule: RowRule) -> Mask:
         self._moves, is_complete, barred = rule.moves(self._walk)
-        mask = self._vocabulary.mask_of(list(self._moves)) if is_complete else self._offered()
+        mask = self._vocabulary.mask_of(self._moves) if is_complete else self._offered()
         if barred:
             mask = mask & ~self._vocabulary.mask_of(barred)
         self.done = self._is_stranded = not mask.any()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -51,7 +51,7 @@ class Vocabulary:
         self._ordinary = np.arange(max(size, width)) < min(size, width)
         self._ordinary[[token for token in control if 0 <= token < size]] = False
         self._unusual = frozenset(np.flatnonzero(~self._ordinary).tolist())
-        self.text_mask = self.mask_of(np.flatnonzero(self._ordinary))
+        self.text_mask = self.mask_of(np.flatnonzero(self._ordinary).tolist())
         self._end_mask = self.mask_of(sorted(self.end_tokens))
         self._answer_mask = self.text_mask | self._end_mask
         tokenizer = self._tokenizer
@@ -59,10 +59,12 @@ class Vocabulary:
         self._offered: dict[Offer, Mask] = {}
         self._plain_lengths: dict[int, int] = {}
 
-    def mask_of(self, tokens: Sequence[int] | NDArray[np.intp]) -> Mask:
-        bits = np.zeros(-(-self.width // 32) * 32, dtype=np.bool_)
-        bits[np.asarray(tokens, dtype=np.intp)] = True
-        return np.packbits(bits, bitorder="little").view(np.uint32)
+    def mask_of(self, tokens: Iterable[int]) -> Mask:
+        """Quick for a few tokens, since a row's rule needs one at each step."""
+        bits = bytearray(-(-self.width // 32) * 4)
+        for token in tokens:
+            bits[token >> 3] |= 1 << (token & 7)
+        return np.frombuffer(bits, np.uint32)
 
     def tokens_in(self, mask: Mask) -> list[int]:
         words = np.flatnonzero(mask)
