@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import pyarrow.parquet as pq
 
@@ -24,7 +25,7 @@ from benchmarks.workloads import job_parser
 
 TURN_SECONDS = 0.25
 _POLL_SECONDS = 0.01
-_HERE = Path(__file__).parents[1]
+HERE = Path(__file__).parents[1]
 
 
 class SuspendedRun:
@@ -34,7 +35,8 @@ class SuspendedRun:
         self, checkout: Path, job: Path, rows: int | None, settings: list[str], folder: Path
     ) -> None:
         folder.mkdir()
-        self.seconds, self.output, self._phase = 0.0, folder / "out.parquet", "starting"
+        self.seconds, self.output = 0.0, folder / "out.parquet"
+        self.logged: dict[str, Any] = {}  # the last value of each key in its log
         command = [sys.executable, "-P", "-m", "batchgen", "run", str(job), "--log-format=json"]
         command += [f"--set={each}" for each in in_folder(pinned_settings(job, settings), folder)]
         command += ["--limit", str(rows)] if rows else []
@@ -49,12 +51,24 @@ class SuspendedRun:
         while mark - start < TURN_SECONDS and self.process.poll() is None:
             time.sleep(_POLL_SECONDS)
             before, mark = mark, time.perf_counter()
-            self.seconds += (mark - before) * (self._phase in ("planning", "generating", "publishing"))
+            self.seconds += (mark - before) * (
+                self.logged.get("phase") in ("planning", "generating", "publishing")
+            )
             for line in iter(self.process.stderr.readline, b""):
-                self._phase = json.loads(line).get("phase", self._phase)
+                self.logged |= json.loads(line)
         self.process.send_signal(signal.SIGSTOP)
         if self.process.returncode:
             sys.exit(f"{self.process.args} ended with {self.process.returncode}")
+
+
+def finish_in_turns(runs: list[SuspendedRun]) -> None:
+    try:
+        while left := [run for run in runs if run.process.poll() is None]:
+            for run in left:
+                run.take_turn()
+    finally:
+        for run in runs:
+            run.process.kill()
 
 
 def compare(
@@ -62,16 +76,10 @@ def compare(
 ) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
         runs = [
-            SuspendedRun(_HERE, job, rows, [*settings, *changes], Path(folder, "this")),
+            SuspendedRun(HERE, job, rows, [*settings, *changes], Path(folder, "this")),
             SuspendedRun(other, job, rows, settings, Path(folder, "other")),
         ]
-        try:
-            while left := [run for run in runs if run.process.poll() is None]:
-                for run in left:
-                    run.take_turn()
-        finally:
-            for run in runs:
-                run.process.kill()
+        finish_in_turns(runs)
         ours, theirs = (pq.read_table(run.output) for run in runs)
     return {
         "job": job.stem,
@@ -85,7 +93,7 @@ def compare(
 
 def main() -> None:
     parser = job_parser(__doc__)
-    parser.add_argument("--checkout", type=Path, default=_HERE)
+    parser.add_argument("--checkout", type=Path, default=HERE)
     parser.add_argument(
         "--change", action="append", default=[], metavar="KEY=VALUE", help="for this one alone"
     )
