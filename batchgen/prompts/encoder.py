@@ -31,8 +31,8 @@ class Encoder(Protocol):
 class TurnEncoder:
     """For a text that is the last user turn, after the same system message and examples for every row.
 
-    The chat template runs once, around a slot, and what precedes the row's own turn is tokenized once.
-    Probes check both short cuts against the long way, which remains for templates that fail them.
+    The chat template runs once, around a slot, and what lies outside the row's own turn is tokenized once.
+    Probes check these short cuts against the long way, which remains for templates that fail them.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class TurnEncoder:
             [*preamble, {"role": "user", "content": text}]
         )
         self.shared: list[int] = []
+        self._ending: list[int] = []  # the tokens that every prompt ends with, which `_frame` leaves out
 
         whole = [self._frame(probe) for probe in _PROBES]
         before, _, after = self._frame(_SLOT).partition(_SLOT)
@@ -52,7 +53,7 @@ class TurnEncoder:
             if whole == [before + tidy(probe) + after for probe in _PROBES]:
                 self._use_frame(before, after, tidy)
                 break
-        self._frame_bytes = len(self._frame("").encode())
+        self._frame_tokens = len(self._frame("").encode()) + len(self._ending)  # at most
 
     def _use_frame(self, before: str, after: str, tidy: Callable[[str], str]) -> None:
         expected = self.encode(_PROBES)
@@ -62,13 +63,17 @@ class TurnEncoder:
         if cut and [shared + ids for ids in own] == expected:
             self.shared, before = shared, before[cut:]
         self._frame = lambda text: before + tidy(text) + after
+        if self.shared and self._tokenizer.leading_control(after) is not None and after == after.lstrip():
+            ending, *own = self._tokenizer.encode([after, *(before + tidy(probe) for probe in _PROBES)])
+            if [self.shared + ids + ending for ids in own] == expected:
+                self._ending, self._frame = ending, lambda text: before + tidy(text)
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self.shared + ids for ids in self.encode_own(texts)]
 
     def encode_own(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._tokenizer.encode([self._frame(self._tokenizer.shield(text)) for text in texts])
-        return encoded if self.shared else [self._led(ids) for ids in encoded]
+        return [ids + self._ending if self.shared else self._led(ids) for ids in encoded]
 
     def encode_with(self, text: str, answer: str, reply: str) -> list[int]:
         turns = [("user", text), ("assistant", as_plain_text(answer)), ("user", reply)]
@@ -76,7 +81,7 @@ class TurnEncoder:
         return self._led(self._tokenizer.encode([whole])[0])
 
     def most_tokens(self, text: str) -> int:
-        return len(self.shared) + len(self._leading) + self._frame_bytes + _most_tokens(text)
+        return len(self.shared) + len(self._leading) + self._frame_tokens + _most_tokens(text)
 
     def _led(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._leading)] == self._leading else self._leading + ids

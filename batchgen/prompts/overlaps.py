@@ -6,10 +6,9 @@ also begin with the same tokens, all that precedes them is the same. Otherwise t
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-
-from batchgen.engine.pages import common_text_length
 
 _SHORTEST = 256  # characters in common, below which it does not pay
 _STRIDE = 32  # a cut is at least this far before the texts part, and rounded so that neighbours have the same
@@ -43,6 +42,7 @@ def _cut(previous: str, text: str) -> int:
     """0 if the previous text's tail would cost more than the cut saves."""
     if len(text) < _SHORTEST or not previous.startswith(text[:_SHORTEST]):
         return 0
-    latest = (common_text_length(previous, text) // _STRIDE - 1) * _STRIDE
+    ends = range(_SHORTEST, len(text) + 1, _STRIDE)
+    latest = ends[bisect_left(ends, True, key=lambda end: previous[:end] != text[:end]) - 1] - _STRIDE
     found = _BETWEEN_WORDS.match(text, latest - 4 * _STRIDE, latest)
     return found.end() if found and 2 * found.end() > len(previous) else 0

@@ -32,6 +32,9 @@ class RoughTokenizer:
     def shield(self, text: str) -> str:
         return text
 
+    def leading_control(self, text: str) -> None:
+        return None
+
     def last_control(self, text: str) -> int:
         """The start of the last line will do, since no piece goes on from white space into it."""
         return text.rstrip("\n").rfind("\n") + 1

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from batchgen import JobError
 from batchgen.job.file import load_job
 from batchgen.model.language_model import find_model
+from batchgen.prompts.encoder import TurnEncoder
 from batchgen.prompts.tokenizer import PromptTokenizer
 from batchgen.questions.binding import bind, load_formats
 from tests.support.jobs import Project, obj
@@ -97,6 +98,24 @@ def test_there_is_exactly_one_bos(tmp_path, template):
     assert ids[0] == 0 and ids.count(0) == 1
     if template is None:
         assert shown(project, text="14") == "<s>Answer.\n\n14\n"
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_tokenizing_the_frame_once_changes_no_token(strips):
+    """Not even where the control token after the row's text swallows the white space before it."""
+    definition = json.loads(tokenizer_json())
+    for token in definition["added_tokens"]:
+        token["lstrip"] = strips and token["content"] == "<|im_end|>"
+    tokenizer = PromptTokenizer(json.dumps(definition))
+
+    def layout(messages):
+        return "".join(f"<|im_start|>{each['content']}<|im_end|>\n" for each in messages) + "<|im_start|>"
+
+    encoder = TurnEncoder(tokenizer, layout, [{"role": "system", "content": "Answer."}], [])
+    texts = ["", "the heron", "moss \n", "é<|im_"]
+    whole = tokenizer.encode([layout([{"content": "Answer."}, {"content": text}]) for text in texts])
+    assert encoder.shared and encoder.encode(texts) == whole
+    assert all(encoder.most_tokens(text) >= len(ids) for text, ids in zip(texts, whole, strict=True))
 
 
 def test_an_empty_prompt_still_runs(project):
