@@ -5,6 +5,7 @@ A step has a fixed cost, that of reading the weights, beside its cost for each t
 and wastes tokens, and so pays only while few sequences share that fixed cost.
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from collections.abc import Sequence as SequenceOf
@@ -81,11 +82,15 @@ class Speculator:
                 break
             guess = max(allowed, key=self._chance)
             guesses.append((stop, guess))  # one that is not drafted is still scored, so no kind starves
+            chance *= self._chance(guess)
+            # The most tokens that it is worth, with those that it forces.
+            worth = math.inf if self._always and not choices else chance * saving / (1 - chance)
+            if worth < 1:
+                break
             ahead.choose(guess.token)
             if ahead.tokens[stop] != guess.token:  # the guide put another token in its place
                 break
-            chance, cost = chance * self._chance(guess), len(ahead.tokens) - stop
-            if ahead.finished or (chance * (saving + cost) < cost and (choices or not self._always)):
+            if ahead.finished or worth < len(ahead.tokens) - stop:
                 break
             choices.append(ahead.choice)
             stop = len(ahead.tokens)
