@@ -108,9 +108,8 @@ def _among_many(logits: Logits, choice: Choice) -> Chosen:
     if not logits[token] < np.inf:
         return None, None
     peak = logits[token]
-    if (
-        choice.sampling.temperature or choice.weighs_mask or not choice.allows(token)
-    ):  # else nothing is unpacked
+    # Most often the likeliest token is allowed, and the mask needs no unpacking.
+    if choice.sampling.temperature or choice.weighs_mask or not choice.allows(token):
         bits = np.unpackbits(choice.mask.view(np.uint8), count=len(logits), bitorder="little")
         allowed = bits.view(np.bool_).nonzero()[0]
         token = int(allowed[index := _pick(own := logits[allowed], choice)])

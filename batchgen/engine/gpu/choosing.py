@@ -80,9 +80,8 @@ class Choosing:
             decision = Decision(choice.position, probability, mass=mass) if choice.record else None
             chosen[row] = (None, None) if math.isnan(probability) else (int(token), decision)
         if self._few:
-            for row, each in zip(
-                self._narrow, self._few.choose(results[(2 + self._weighs) * count :]), strict=True
-            ):
+            logits = results[(2 + self._weighs) * count :]
+            for row, each in zip(self._narrow, self._few.choose(logits), strict=True):
                 chosen[row] = each
         return chosen
 
