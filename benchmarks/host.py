@@ -177,6 +177,10 @@ def case_of(job: Path, rows: int | None, settings: list[str], temperature: float
     return Case(job, rows, tuple(settings))
 
 
+def paired_ratio(ours: list[dict[str, Any]], theirs: list[dict[str, Any]], key: str) -> float:
+    return round(statistics.median(a[key] / b[key] for a, b in zip(ours, theirs, strict=True)), 2)
+
+
 def report(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
     """`runs` has this checkout's, and maybe then the other's. Figures are medians, of runs or of pairs."""
     rates = {
@@ -186,10 +190,7 @@ def report(runs: list[list[dict[str, Any]]]) -> dict[str, Any]:
     found = {"prompt_tokens": runs[0][0]["prompt_tokens"], **rates}
     if len(runs) == 1:
         return found
-    ratios = [
-        round(statistics.median(ours[key] / theirs[key] for ours, theirs in zip(*runs, strict=True)), 2)
-        for key in ("rate", "processor_rate")
-    ]
+    ratios = [paired_ratio(*runs, key) for key in ("rate", "processor_rate")]
     same = len({run["answers"] for each in runs for run in each}) == 1
     return found | {"speed": ratios[0], "processor_speed": ratios[1], "same_answers": same}
 
@@ -218,8 +219,11 @@ def main() -> None:
         for repeat, case, turn in product(range(arguments.repeats), cases, range(len(pipes))):
             pipes[number := (turn + repeat) % len(pipes)].send(case)
             runs[case][number].append(pipes[number].recv())
-        for each in runs.values():
-            print(json.dumps({"job": job.stem, "temperature": temperature} | report(each)), flush=True)
+        for case, each in runs.items():
+            found = {"job": job.stem, "temperature": temperature} | report(each)
+            if case != cases[0]:
+                found["over_first_prefix"] = paired_ratio(each[0], runs[cases[0]][0], "rate")
+            print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":

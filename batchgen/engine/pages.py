@@ -47,7 +47,7 @@ def common_text_length(a: AnyStr, b: AnyStr) -> int:
     return bisect_left(range(min(len(a), len(b))), True, key=lambda last: not b.startswith(a[: last + 1]))
 
 
-def common_blocks(a: bytes, b: bytes, size: int, most: int) -> int:
+def common_blocks(a: bytes | bytearray, b: bytes | memoryview, size: int, most: int) -> int:
     """A count of leading blocks that both have. It falls short of `most` by at most twice what it must."""
     view, stride = memoryview(b), 1
     while most and not a.startswith(view[: most * size]):
@@ -86,15 +86,15 @@ class PagePool:
         self._children: dict[int, list[bytes]] = {}  # their contents, sorted
         self._free: list[int] = []
         self._idle = OrderedDict[int, None]()  # oldest first, and so children before their parents
-        self._trail, self._trail_tokens = no_pages(), b""  # of the last match
+        self._trail, self._trail_tokens = no_pages(), bytearray()  # of the last match
 
     def match(self, tokens: Tokens) -> Match:
         """The longest known prefix of `tokens`, short of the last one, whose logits will be needed."""
-        data, trail, tree = tokens.tobytes(), self._trail, self._tree
-        end = len(data) - TOKEN_BYTES
-        del trail[common_blocks(data, self._trail_tokens, _PAGE_BYTES, min(len(trail), end // _PAGE_BYTES)) :]
-        self._trail_tokens = data
-        parent, start = trail[-1] if trail else _ROOT, len(trail) * _PAGE_BYTES
+        trail, last, tree = self._trail, self._trail_tokens, self._tree
+        most = min(len(trail), (len(tokens) - 1) // PAGE_SIZE)
+        del trail[common_blocks(last, memoryview(tokens).cast("B"), _PAGE_BYTES, most) :]
+        last[len(trail) * _PAGE_BYTES :] = data = tokens[len(trail) * PAGE_SIZE :].tobytes()
+        parent, start, end = trail[-1] if trail else _ROOT, 0, len(data) - TOKEN_BYTES
         while start + _PAGE_BYTES <= end:
             if (page := tree.get((parent, data[start : start + _PAGE_BYTES]))) is None:
                 break

@@ -36,7 +36,8 @@ class Sequence:
     def __init__(self, request: Request, memo: Memo | None = None) -> None:
         self.request = request
         self.guide = request.guide
-        self.tokens = as_tokens(request.prompt)
+        self.tokens = as_tokens(())
+        self.tokens.extend(request.prompt)  # which leaves room, so that the answer does not move it again
         self.table = no_pages()
         self.num_prompt = len(self.tokens)
         self.num_computed = 0
