@@ -37,6 +37,7 @@ class SuspendedRun:
         folder.mkdir()
         self.seconds, self.output = 0.0, folder / "out.parquet"
         self.logged: dict[str, Any] = {}  # the last value of each key in its log
+        self._unfinished = b""  # a line of it may arrive in pieces
         command = [sys.executable, "-P", "-m", "batchgen", "run", str(job), "--log-format=json"]
         command += [f"--set={each}" for each in in_folder(pinned_settings(job, settings), folder)]
         command += ["--limit", str(rows)] if rows else []
@@ -54,7 +55,8 @@ class SuspendedRun:
             self.seconds += (mark - before) * (
                 self.logged.get("phase") in ("planning", "generating", "publishing")
             )
-            for line in iter(self.process.stderr.readline, b""):
+            *lines, self._unfinished = (self._unfinished + (self.process.stderr.read() or b"")).split(b"\n")
+            for line in lines:
                 self.logged |= json.loads(line)
         self.process.send_signal(signal.SIGSTOP)
         if self.process.returncode:
