@@ -51,7 +51,8 @@ class Vocabulary:
         self._ordinary = np.arange(max(size, width)) < min(size, width)
         self._ordinary[[token for token in control if 0 <= token < size]] = False
         self._unusual = frozenset(np.flatnonzero(~self._ordinary).tolist())
-        self.text_mask = self.mask_of(np.flatnonzero(self._ordinary).tolist())
+        bits = np.pad(self._ordinary[:width], (0, -width % 32))
+        self.text_mask: Mask = np.packbits(bits, bitorder="little").view(np.uint32)
         self._end_mask = self.mask_of(sorted(self.end_tokens))
         self._answer_mask = self.text_mask | self._end_mask
         tokenizer = self._tokenizer
